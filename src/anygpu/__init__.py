@@ -1,0 +1,8 @@
+"""PyTorch on any GPU. Importing this package registers the device "anygpu"; no driver is loaded until its first use."""
+
+import os
+
+if os.environ.get("ANYGPU_REGISTER") != "0":
+    from anygpu.backend import register
+
+    register()

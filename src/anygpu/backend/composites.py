@@ -1,0 +1,111 @@
+"""Operators made of other operators on real tensors: those whose shapes depend on data, and recurrent cells."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+
+from anygpu.backend import eager
+from anygpu.backend.library import KERNELS, KEY, aten, kernel
+from anygpu.backend.private.operators import Operator
+
+Indices = list[torch.Tensor | None]
+
+
+@kernel(aten.nonzero.default)
+def _nonzero(tensor: torch.Tensor) -> torch.Tensor:
+    found = tensor.reshape(-1) != 0
+    ranks = found.cumsum(0)
+    count = int(ranks[-1]) if len(ranks) else 0
+    # Zeros all go to slot 0, which is dropped.
+    flat = ranks.new_empty(count + 1).scatter_(0, ranks * found, torch.arange(len(found), device=found.device))[1:]
+    columns = []
+    for extent in reversed(tensor.shape):
+        columns.append(flat % max(extent, 1))
+        flat = flat // max(extent, 1)
+    return torch.stack(columns[::-1]).t() if columns else flat.new_empty(count, 0)
+
+
+def _is_mask(index: torch.Tensor | None) -> bool:
+    return index is not None and index.dtype in (torch.bool, torch.uint8)
+
+
+def _integer_indices(tensor: torch.Tensor, indices: Indices) -> Indices:
+    """Masks become the indices of their true elements; indices from the CPU move over, as they do for CUDA."""
+    result: Indices = []
+    for index in indices:
+        if index is None or not _is_mask(index):
+            result.append(index.to(tensor.device) if index is not None and index.is_cpu else index)
+            continue
+        if index.shape != tensor.shape[len(result) : len(result) + index.ndim]:
+            raise IndexError(
+                f"The shape of the mask {list(index.shape)} does not match the shape of the indexed tensor "
+                f"{list(tensor.shape)} at index {len(result)}"
+            )
+        result += index.nonzero().to(tensor.device if index.is_cpu else index.device).unbind(1)
+    return result
+
+
+def _index(op: Operator, tensor: torch.Tensor, indices: Indices, *args: Any, **kwargs: Any) -> Any:
+    return eager.run(op, tensor, _integer_indices(tensor, indices), *args, **kwargs)
+
+
+for _op in (aten.index.Tensor, aten.index_put.default):
+    KERNELS[_op, KEY] = functools.partial(_index, _op)
+
+
+@kernel(aten.index_put_.default, aten._index_put_impl_.default)
+def _index_put(
+    tensor: torch.Tensor, indices: Indices, values: torch.Tensor, accumulate: bool = False, unsafe: bool = False
+) -> torch.Tensor:
+    mask = indices[0] if len(indices) == 1 and _is_mask(indices[0]) else None
+    if mask is not None and mask.shape == tensor.shape[: mask.ndim] and values.ndim == 0 and not accumulate:
+        # `x[mask] = 0` needs no count, and so no wait for the device.
+        return tensor.masked_fill_(mask.to(tensor.device).bool()[(..., *[None] * (tensor.ndim - mask.ndim))], values)
+    return _index(aten.index_put_.default, tensor, indices, values, accumulate)
+
+
+@kernel(aten.masked_select.default)
+def _masked_select(tensor: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    if mask.dtype != torch.bool:
+        raise RuntimeError("masked_select: expected BoolTensor for mask")
+    tensor, mask = torch.broadcast_tensors(torch.atleast_1d(tensor), mask)
+    return tensor[mask]
+
+
+@kernel(aten.equal.default)
+def _equal(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return first.shape == second.shape and bool((first == second).all())
+
+
+@kernel(aten._assert_async.default, aten._assert_async.msg)
+def _assert(condition: torch.Tensor, message: str = "Expected Tensor with single nonzero value, but got zero") -> None:
+    if not condition:
+        raise RuntimeError(message)
+
+
+def _biased(gates: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    return gates if bias is None else gates + bias
+
+
+# PyTorch calls these for any accelerator. Under the autograd key, their gradients come from their parts.
+@kernel(aten._thnn_fused_lstm_cell.default, keys=(KEY, "Autograd" + KEY))
+def _lstm_cell(
+    from_input: torch.Tensor, from_hidden: torch.Tensor, cell: torch.Tensor, input_bias: Any = None, hidden_bias: Any = None
+) -> tuple[torch.Tensor, ...]:
+    gates = _biased(from_input, input_bias) + _biased(from_hidden, hidden_bias)
+    admit, forget, candidate, emit = gates.chunk(4, 1)
+    cell = forget.sigmoid() * cell + admit.sigmoid() * candidate.tanh()
+    return emit.sigmoid() * cell.tanh(), cell, gates
+
+
+@kernel(aten._thnn_fused_gru_cell.default, keys=(KEY, "Autograd" + KEY))
+def _gru_cell(
+    from_input: torch.Tensor, from_hidden: torch.Tensor, hidden: torch.Tensor, input_bias: Any = None, hidden_bias: Any = None
+) -> tuple[torch.Tensor, ...]:
+    inputs, hiddens = _biased(from_input, input_bias).chunk(3, 1), _biased(from_hidden, hidden_bias).chunk(3, 1)
+    reset, update = (inputs[0] + hiddens[0]).sigmoid(), (inputs[1] + hiddens[1]).sigmoid()
+    candidate = (inputs[2] + reset * hiddens[2]).tanh()
+    return candidate + update * (hidden - candidate), candidate

@@ -1,0 +1,87 @@
+"""The hot path of every eager operator: describe the call, find its routine, run it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from anygpu.backend import devices
+from anygpu.backend.library import NAME
+from anygpu.backend.lowerings import table
+from anygpu.backend.planning import Routine, routine_for
+from anygpu.backend.private.operators import Operator
+from anygpu.backend.storage import OFFSET_BITS, OFFSET_MASK, PLACES, check_backed
+from anygpu.compiler.plan import PlanCache
+
+_Tensor = torch.Tensor
+_default_dtype = torch.get_default_dtype
+_find_place = PLACES.get
+
+
+def _describe(arguments: Iterable[Any], key: list[Any], values: list[Any], numbers: list[int], late: bool) -> None:
+    """Sort the arguments into what selects a plan and what a plan takes. `planning._Inputs` keeps the same order."""
+    for argument in arguments:
+        kind = type(argument)
+        if kind is _Tensor or isinstance(argument, _Tensor):
+            address = argument.data_ptr()
+            number = address >> OFFSET_BITS
+            place = _find_place(number)
+            if place is not None:
+                if place[4]:
+                    check_backed(argument)
+                key += argument.shape, argument.stride(), argument.dtype, place[2], address & 15
+                values += place[0], place[1] + (address & OFFSET_MASK)
+                numbers.append(number)
+            elif argument.device.type == NAME:
+                # A tensor without elements has no address, and no kernel will take it.
+                key += argument.shape, argument.stride(), argument.dtype, argument.device
+                values += None, 0
+                numbers.append(-len(numbers) - 1)
+            else:
+                key += argument.shape, argument.dtype, argument.device
+                if argument.is_cpu and not argument.ndim:
+                    values.append(argument.item())
+        elif kind is float:
+            if late:
+                key.append(kind)
+                values.append(argument)
+            else:
+                # By its text, since 0.0 equals -0.0 and NaN equals nothing.
+                key.append(argument.hex())
+        elif kind is list or kind is tuple:
+            key += list, len(argument)
+            _describe(argument, key, values, numbers, late)
+        elif kind is torch.device:
+            key += argument, devices.current.index
+        else:
+            key += kind, None if isinstance(argument, torch.Generator) else argument
+
+
+@functools.cache
+def kernel_for(op: Operator) -> Callable[..., Any]:
+    routines: PlanCache[Routine] = PlanCache()
+    late: bool | None = None
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        nonlocal late
+        if late is None:
+            late = table.takes_late_floats(op)
+        key: list[Any] = [_default_dtype()]
+        values: list[Any] = []
+        numbers: list[int] = []
+        _describe(args, key, values, numbers, late)
+        if kwargs:
+            key += kwargs
+            _describe(kwargs.values(), key, values, numbers, late)
+        signature = tuple(key)
+        routine = routines.get(signature) or routines.add(signature, routine_for(op, args, kwargs, late))
+        return routine(args, kwargs, values, numbers)
+
+    return kernel
+
+
+def run(op: Operator, *args: Any, **kwargs: Any) -> Any:
+    return kernel_for(op)(*args, **kwargs)

@@ -1,0 +1,61 @@
+"""What happens to a call that has no device kernel: PyTorch's CPU kernel takes it, and says if it is wrong.
+
+Calls that fail PyTorch's shape or dtype rules come here too, so that users get the very error that they know.
+"""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import torch
+
+from anygpu.backend import generators
+from anygpu.backend.library import NAME, is_ours, is_strict
+from anygpu.backend.private import operators
+from anygpu.backend.private.operators import Operator, tree_leaves, tree_map_only
+from anygpu.backend.variants import written_arguments
+
+
+class FallbackWarning(UserWarning):
+    """An operator ran on the CPU."""
+
+
+_warned: set[Any] = set()
+
+
+def _report(op: Operator, reason: str) -> None:
+    problem = f"anygpu has no device kernel for {op.name()}" + (f" ({reason})" if reason else "")
+    if is_strict():
+        raise NotImplementedError(f"{problem}, and ANYGPU_STRICT=1 forbids the CPU; unset it, or avoid the operator")
+    if op.overloadpacket not in _warned:
+        _warned.add(op.overloadpacket)
+        message = f"{problem}, so it runs on the CPU, which is slow. ANYGPU_STRICT=1 makes this an error"
+        warnings.warn(message, FallbackWarning, stacklevel=2)
+
+
+def run_on_cpu(op: Operator, args: Any, kwargs: dict[str, Any], device: torch.device, reason: str) -> Any:
+    originals: dict[int, torch.Tensor] = {}
+    hosts: dict[int, torch.Tensor] = {}
+
+    def to_host(value: torch.Tensor | torch.device) -> torch.Tensor | torch.device:
+        if isinstance(value, torch.device):
+            return torch.device("cpu") if value.type == NAME else value
+        if is_ours(value) and id(value) not in hosts:
+            hosts[id(value)] = torch.empty_like(value, device="cpu").copy_(value)
+            originals[id(hosts[id(value)])] = value
+        return hosts.get(id(value), value)
+
+    host_args, host_kwargs = tree_map_only((torch.Tensor, torch.device), to_host, (args, kwargs))
+    if any(argument.name == "generator" for argument in operators.arguments(op)[len(args) :]):
+        host_kwargs["generator"] = kwargs.get("generator") or generators.default(device.index)
+    result = op(*host_args, **host_kwargs)
+    _report(op, reason)
+    for host in tree_leaves(written_arguments(op, host_args, host_kwargs)):
+        if id(host) in originals:
+            originals[id(host)].resize_(host.shape).copy_(host)
+
+    def to_device(host: torch.Tensor) -> torch.Tensor:
+        return originals[id(host)] if id(host) in originals else host.to(device)
+
+    return tree_map_only(torch.Tensor, to_device, result)

@@ -1,0 +1,42 @@
+"""Where our kernels enter PyTorch's dispatcher."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+from anygpu.backend.private.operators import Operator
+
+NAME = "anygpu"
+KEY = "PrivateUse1"
+aten: Any = torch.ops.aten
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+#: Kernels written by hand, by operator and dispatch key. They win over generated ones.
+KERNELS: dict[tuple[Operator, str], Callable[..., Any]] = {}
+
+
+def kernel(*ops: Operator, keys: tuple[str, ...] = (KEY,)) -> Callable[[Function], Function]:
+    def add(function: Function) -> Function:
+        KERNELS.update({(op, key): function for op in ops for key in keys})
+        return function
+
+    return add
+
+
+@functools.cache
+def library(namespace: str) -> torch.library.Library:
+    """Registrations last as long as their library, so it is kept."""
+    return torch.library.Library(namespace, "IMPL")
+
+
+def is_ours(tensor: object) -> bool:
+    return isinstance(tensor, torch.Tensor) and tensor.device.type == NAME
+
+
+def is_strict() -> bool:
+    return os.environ.get("ANYGPU_STRICT", "0") not in ("", "0")

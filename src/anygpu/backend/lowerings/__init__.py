@@ -1,0 +1,14 @@
+"""How each operator becomes part of a loop graph. Importing a module adds its operators to the one table."""
+
+from anygpu.backend.lowerings import (  # noqa: F401
+    convolution,
+    creation,
+    decompositions,
+    foreach,
+    indexing,
+    pointwise,
+    pooling,
+    products,
+    random,
+    reductions,
+)

@@ -1,0 +1,189 @@
+"""Convolution and both its gradients, each as views on the one matrix product. Nothing is unfolded in memory.
+
+A transposed convolution is the gradient of a plain one with respect to its input, and is lowered as that.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from anygpu.backend.library import aten
+from anygpu.backend.lowerings.products import operand, store
+from anygpu.backend.lowerings.table import Call, lowers, require
+from anygpu.compiler.combines import SUM
+from anygpu.compiler.expressions import Apply, Expr, cast
+from anygpu.compiler.graph import Node
+from anygpu.compiler.index import Affine, Index, Var, dense_strides, in_memory_order, index_of, variables
+from anygpu.compiler.steps import Operand, Store
+
+
+@dataclass
+class _Convolution:
+    """output[n, group · o, p] = Σ input[n, group · i, p · stride + tap · dilation - padding] · weight[group · o, i, tap]
+
+    Each method computes one of the three tensors from the other two.
+    """
+
+    input: Node
+    weight: Node
+    output: Node
+    stride: Sequence[int]
+    padding: Sequence[int]
+    dilation: Sequence[int]
+    groups: int
+
+    def __post_init__(self) -> None:
+        rank = self.input.rank - 2
+        self.stride, self.padding, self.dilation = (
+            list(entries) * (rank // len(entries)) for entries in (self.stride, self.padding, self.dilation)
+        )
+        self.spatial = range(2, rank + 2)
+        self.group, self.sample = Var(self.groups), Var(self.input.shape[0])
+        self.outputs, self.inputs = Var(self.weight.shape[0] // self.groups), Var(self.weight.shape[1])
+
+    def _in_group(self, channel: Var) -> Affine:
+        return Affine.of(self.group) * channel.extent + Affine.of(channel)
+
+    def _input_index(self, places: Sequence[Affine]) -> Index:
+        return Affine.of(self.sample), self._in_group(self.inputs), *places
+
+    def _output_index(self, places: Sequence[Affine]) -> Index:
+        return Affine.of(self.sample), self._in_group(self.outputs), *places
+
+    def _weight_index(self, taps: Sequence[Affine]) -> Index:
+        return self._in_group(self.outputs), Affine.of(self.inputs), *taps
+
+    def _window(self, places: Sequence[Var], taps: Sequence[Var]) -> Index:
+        along = zip(index_of(places), index_of(taps), self.stride, self.dilation, self.padding, strict=True)
+        return self._input_index([place * stride + tap * gap - padding for place, tap, stride, gap, padding in along])
+
+    def _product(
+        self, a: Operand, b: Operand, axes: Sequence[Sequence[Var]], result: Node, index: Index, bias: Node | None
+    ) -> None:
+        def finish(sums: Expr) -> Store:
+            value = Apply(SUM.function, sums.dtype, sums, cast(bias.at(index[1:2]), sums.dtype)) if bias else sums
+            return store(result, index, value)
+
+        rows, columns, depth = axes
+        # The summed axis follows the activations' memory, since they are the larger operand.
+        depth = depth if any(variable.extent == 0 for variable in depth) else in_memory_order(depth, b.address)
+        result.graph.product(a, b, batch=[self.group], rows=rows, columns=columns, depth=depth, finish=finish)
+
+    def compute_output(self, bias: Node | None = None) -> None:
+        places, taps = variables(self.output.shape[2:]), variables(self.weight.shape[2:])
+        weights = operand(self.weight, self._weight_index(index_of(taps)))
+        windows = operand(self.input, self._window(places, taps), self.spatial)
+        axes = [self.outputs], [self.sample, *places], [self.inputs, *taps]
+        self._product(weights, windows, axes, self.output, self._output_index(index_of(places)), bias)
+
+    def compute_weight(self) -> None:
+        places, taps = variables(self.output.shape[2:]), variables(self.weight.shape[2:])
+        outputs = operand(self.output, self._output_index(index_of(places)))
+        windows = operand(self.input, self._window(places, taps), self.spatial)
+        axes = [self.outputs], [self.inputs, *taps], [self.sample, *places]
+        self._product(outputs, windows, axes, self.weight, self._weight_index(index_of(taps)), None)
+
+    def compute_input(self, bias: Node | None = None) -> None:
+        """Places of the input that are a stride apart meet the same taps, so each such phase is a dense product."""
+        size, kernel = self.input.shape[2:], self.weight.shape[2:]
+        tiled = [extent * stride for extent, stride in zip(self.output.shape[2:], self.stride, strict=True)]
+        if list(kernel) == self.stride and list(size) == tiled and not any(self.padding) and set(self.dilation) == {1}:
+            self._compute_input_in_patches(bias)
+            return
+        for phase in itertools.product(*map(range, self.stride)):
+            steps, repeats, places, taps, sources = [], [], [], [], []
+            for start, extent, length, stride, gap, padding in zip(
+                phase, size, kernel, self.stride, self.dilation, self.padding, strict=True
+            ):
+                meeting = [tap for tap in range(length) if (start + padding - tap * gap) % stride == 0]
+                first, period = meeting[0] if meeting else 0, stride // math.gcd(stride, gap)
+                step, repeat = Var(len(range(start, extent, stride))), Var(len(meeting))
+                steps.append(step)
+                repeats.append(repeat)
+                places.append(Affine.of(step) * stride + start)
+                taps.append(Affine.of(repeat) * period + first)
+                shift = (start + padding - first * gap) // stride
+                sources.append(Affine.of(step) - Affine.of(repeat) * (period * gap // stride) + shift)
+            weights = operand(self.weight, self._weight_index(taps))
+            outputs = operand(self.output, self._output_index(sources), self.spatial)
+            axes = [self.inputs], [self.sample, *steps], [self.outputs, *repeats]
+            self._product(weights, outputs, axes, self.input, self._input_index(places), bias)
+
+    def _compute_input_in_patches(self, bias: Node | None) -> None:
+        """Where windows tile the input, one product serves all phases."""
+        places, taps = variables(self.output.shape[2:]), variables(self.weight.shape[2:])
+        weights = operand(self.weight, self._weight_index(index_of(taps)))
+        outputs = operand(self.output, self._output_index(index_of(places)))
+        axes = [self.inputs, *taps], [self.sample, *places], [self.outputs]
+        self._product(weights, outputs, axes, self.input, self._window(places, taps), bias)
+
+
+def _is_channels_last(tensor: torch.Tensor) -> bool:
+    return tensor.ndim > 3 and not tensor.is_contiguous() and tensor.movedim(1, -1).is_contiguous()
+
+
+def _laid_out(shape: Sequence[int], x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """As on the CPU, results have their channels last if either argument has."""
+    order = [len(shape), 0, *range(len(shape) - 2, 0, -1)] if any(map(_is_channels_last, (x, weight))) else None
+    return torch.empty_strided(shape, dense_strides(shape, order), dtype=x.dtype, device=x.device)
+
+
+def _forward_meta(x: torch.Tensor, weight: torch.Tensor, *args: Any) -> torch.Tensor:
+    return _laid_out(aten.convolution.default(x, weight, *args).shape, x, weight)
+
+
+@lowers(aten.convolution.default, meta=_forward_meta)
+def _forward(
+    call: Call,
+    x: Node,
+    weight: Node,
+    bias: Node | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    transposed: bool,
+    output_padding: Sequence[int],
+    groups: int,
+) -> Node:
+    result = call.empty(call.result)
+    require(x.dtype is weight.dtype and x.rank == weight.rank and weight.shape[0] % groups == 0 and weight.size)
+    require(x.shape[1] == (weight.shape[0] if transposed else weight.shape[1] * groups))
+    require(bias is None or (bias.dtype is x.dtype and bias.shape == result.shape[1:2]))
+    require(min(*stride, *dilation) > 0 and min(padding) >= 0 and min(result.shape[2:]) > 0)
+    if transposed:
+        require(all(extra < max(*stride, *dilation) for extra in output_padding))
+        _Convolution(result, weight, x, stride, padding, dilation, groups).compute_input(bias)
+    else:
+        _Convolution(x, weight, result, stride, padding, dilation, groups).compute_output(bias)
+    return result
+
+
+def _backward_meta(gradient: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, *args: Any) -> tuple[Any, ...]:
+    results = _laid_out(x.shape, x, weight), _laid_out(weight.shape, x, weight), x.new_empty(gradient.shape[1])
+    return tuple(result if wanted else None for result, wanted in zip(results, args[-1], strict=True))
+
+
+@lowers(aten.convolution_backward.default, meta=_backward_meta)
+def _backward(
+    call: Call, gradient: Node, x: Node, weight: Node, bias_shape: Any, *settings: Any
+) -> tuple[Node | None, Node | None, Node | None]:
+    stride, padding, dilation, transposed, output_padding, groups, wanted = settings
+    expected = aten.convolution.default(*call.meta_args[1:3], None, *settings[:-1])
+    require(gradient.shape == expected.shape and gradient.dtype is x.dtype is weight.dtype)
+    geometry = stride, padding, dilation, groups
+    for_input, for_weight = (None if meta is None else call.empty(meta) for meta in call.result[:2])
+    if for_input and transposed:
+        _Convolution(gradient, weight, for_input, *geometry).compute_output()
+    elif for_input:
+        _Convolution(for_input, weight, gradient, *geometry).compute_input()
+    if for_weight:
+        large, small = (gradient, x) if transposed else (x, gradient)
+        _Convolution(large, for_weight, small, *geometry).compute_weight()
+    for_bias = call.graph.reduce(SUM, gradient, [0, *range(2, x.rank)], keepdim=False) if wanted[2] else None
+    return for_input, for_weight, for_bias

@@ -1,0 +1,50 @@
+"""Decompositions where PyTorch has none, or one that would be slow here."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from anygpu.backend.library import aten
+from anygpu.backend.lowerings.creation import prims
+from anygpu.backend.lowerings.table import decomposes, require, use_cpp_composite
+
+# The Python forms of these gather through index tensors, where the C++ forms copy into a view.
+use_cpp_composite(aten.slice_backward, aten.select_backward, aten.diagonal_backward)
+# These are `empty` and a random fill, which then fuse.
+use_cpp_composite(aten.rand, aten.rand_like, aten.randn, aten.randn_like, aten.randint, aten.randint_like)
+
+
+def _with_copy_into(view: Any) -> Any:
+    def scattered(x: torch.Tensor, source: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        result = x.clone()
+        target = view(result, *args, **kwargs)
+        require(target.shape == source.shape)
+        target.copy_(source)
+        return result
+
+    return scattered
+
+
+decomposes(aten.slice_scatter)(_with_copy_into(aten.slice))
+decomposes(aten.select_scatter)(_with_copy_into(aten.select))
+decomposes(aten.diagonal_scatter)(_with_copy_into(aten.diagonal))
+
+
+@decomposes(aten._unsafe_index_put)
+def _unsafe_index_put(*args: Any, **kwargs: Any) -> torch.Tensor:
+    return aten.index_put(*args, **kwargs)
+
+
+@decomposes(prims.var)
+def _variance(x: torch.Tensor, dims: Sequence[int] | None, correction: float | None = 1, **_: Any) -> torch.Tensor:
+    return torch.var(x, dims, correction=correction)
+
+
+@decomposes(aten.multinomial)
+def _multinomial(weights: torch.Tensor, count: int, replacement: bool = False, **_: Any) -> torch.Tensor:
+    """Of exponential waiting times with these rates, the shortest falls to each with just the wanted probability."""
+    require(count == 1 and weights.ndim in (1, 2) and weights.is_floating_point(), "for more than one sample")
+    return (weights / torch.empty_like(weights, dtype=torch.float32).exponential_()).argmax(-1, keepdim=True)

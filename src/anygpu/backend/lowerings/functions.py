@@ -1,0 +1,145 @@
+"""Element-wise functions in the kernel language, with the results of PyTorch's CPU kernels."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+from anygpu.compiler.combines import add, larger, multiply, smaller, subtract
+from anygpu.lang.control import Variable, loop
+from anygpu.lang.dtypes import bool_
+from anygpu.lang.values import Value, call, literal, multiply_add, where
+from anygpu.lang.view import is_below
+
+
+@functools.cache
+def builtin(name: str, *, identity_on_integers: bool = False) -> Callable[..., Value]:
+    return lambda *values: values[0] if identity_on_integers and not values[0].dtype.is_float else call(name, *values)
+
+
+def negate(x: Value) -> Value:
+    return -x if x.dtype.is_float else subtract(literal(0, x.dtype), x)
+
+
+def absolute(x: Value) -> Value:
+    return call("fabs", x) if x.dtype.is_float else where(x < 0, negate(x), x) if x.dtype.kind == "signed" else x
+
+
+def sign(x: Value) -> Value:
+    return x if x.dtype is bool_ else (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
+
+
+def sign_bit(x: Value) -> Value:
+    return (x.view(x.dtype.bits) >> (8 * x.dtype.size - 1)).differs(0) if x.dtype.is_float else x < 0
+
+
+def reciprocal(x: Value) -> Value:
+    return 1 / x
+
+
+def sigmoid(x: Value) -> Value:
+    return 1 / (1 + call("exp", -x))
+
+
+def relu(x: Value) -> Value:
+    return where(x < 0, 0, x)
+
+
+def is_nan(x: Value) -> Value:
+    return x.differs(x)
+
+
+def scaled_sum(x: Value, y: Value, alpha: Value) -> Value:
+    return add(x, multiply(y, alpha))
+
+
+def scaled_difference(x: Value, y: Value, alpha: Value) -> Value:
+    return subtract(x, multiply(y, alpha))
+
+
+def add_product(x: Value, y: Value, z: Value, factor: Value) -> Value:
+    return add(x, multiply(multiply(factor, y), z))
+
+
+def add_quotient(x: Value, y: Value, z: Value, factor: Value) -> Value:
+    return x + factor * y / z
+
+
+def interpolate(start: Value, end: Value, weight: Value) -> Value:
+    """From the nearer end, so that both ends are exact."""
+    near_start = call("fabs", weight) < 0.5
+    return multiply_add(where(near_start, weight, weight - 1), end - start, where(near_start, start, end))
+
+
+def clamp(x: Value, low: Value, high: Value) -> Value:
+    return smaller(larger(x, low), high)
+
+
+def _safe_divisor(y: Value) -> Value:
+    """Dividing by zero, or the lowest integer by -1, would kill the process on a CPU."""
+    return where(y.equals(0) | (y.equals(-1) if y.dtype.kind == "signed" else False), 1, y)
+
+
+def truncated_quotient(x: Value, y: Value) -> Value:
+    if x.dtype.is_float:
+        return call("trunc", x / y)
+    quotient = x // _safe_divisor(y)
+    return where(y.equals(-1), negate(x), quotient) if y.dtype.kind == "signed" else quotient
+
+
+def truncated_remainder(x: Value, y: Value) -> Value:
+    return call("fmod", x, y) if x.dtype.is_float else x % _safe_divisor(y)
+
+
+def _rounds_the_other_way(remainder: Value, y: Value) -> Value:
+    return remainder.differs(0) & ((remainder < 0) ^ (y < 0))
+
+
+def floored_remainder(x: Value, y: Value) -> Value:
+    remainder = truncated_remainder(x, y)
+    return where(_rounds_the_other_way(remainder, y), remainder + y, remainder)
+
+
+def floored_quotient(x: Value, y: Value) -> Value:
+    remainder = truncated_remainder(x, y)
+    correction = _rounds_the_other_way(remainder, y).to(x.dtype)
+    if not x.dtype.is_float:
+        return truncated_quotient(x, y) - correction
+    # As Python does it: flooring the rounded quotient can be off by one.
+    nearly_whole = (x - remainder) / y - correction
+    floor = call("floor", nearly_whole)
+    whole = where(nearly_whole - floor > 0.5, floor + 1, floor)
+    return where(y.equals(0), x / y, where(nearly_whole.equals(0), call("copysign", 0, x / y), whole))
+
+
+def shift_left(x: Value, count: Value) -> Value:
+    return where(is_below(count, 8 * x.dtype.size), x << (count & (8 * x.dtype.size - 1)), 0)
+
+
+def shift_right(x: Value, count: Value) -> Value:
+    last = 8 * x.dtype.size - 1
+    return where(is_below(count, last + 1), x >> (count & last), x >> last if x.dtype.kind == "signed" else 0)
+
+
+def power(base: Value, exponent: Value) -> Value:
+    if base.dtype.is_float:
+        return call("pow", base, exponent)
+    width = max(base.width, exponent.width)
+    result, square = Variable(literal(1, base.dtype, width)), Variable(base.spread(width))
+    for bit in loop(0, 8 * base.dtype.size):
+        is_set = ((exponent >> bit.to(exponent.dtype)) & 1).differs(0)
+        result.set(where(is_set, multiply(result.get(), square.get()), result.get()))
+        square.set(multiply(square.get(), square.get()))
+    return where((exponent < 0) & absolute(base).differs(1), 0, result.get())
+
+
+#: The exponents that PyTorch also computes without `pow`.
+POWERS: dict[float, Callable[[Value], Value]] = {
+    1: lambda x: x,
+    2: lambda x: multiply(x, x),
+    3: lambda x: multiply(multiply(x, x), x),
+    0.5: builtin("sqrt"),
+    -0.5: builtin("rsqrt"),
+    -1: reciprocal,
+    -2: lambda x: 1 / (x * x),
+}

@@ -1,0 +1,185 @@
+"""Operators that move elements. Every index from a tensor is checked on the device."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from anygpu.backend.library import aten
+from anygpu.backend.lowerings.creation import element_numbers
+from anygpu.backend.lowerings.table import Call, Operand, lowers, require
+from anygpu.compiler import ordered
+from anygpu.compiler.combines import MAXIMUM, MINIMUM, PRODUCT, SUM
+from anygpu.compiler.expressions import Apply, Checked, Combine, Expr, both, masked
+from anygpu.compiler.graph import Node
+from anygpu.compiler.index import Affine, Index, Shape
+from anygpu.lang.dtypes import bool_, int32, int64
+from anygpu.lang.values import Value, where
+
+#: From an index of the selection, to an index of the indexed tensor and whether that is in range.
+Selection = Callable[[Index], tuple[Index, Expr | None]]
+
+
+def _is_in_range(checked: Value) -> Value:
+    return checked >= 0
+
+
+def _checked(indices: Node, at: Sequence[Affine], size: int, *, wraps: bool) -> tuple[Affine, Expr]:
+    checked = Checked(indices.at(at), size, wraps=wraps)
+    return Affine.of(checked), Apply(_is_in_range, bool_, checked)
+
+
+def _require_indices(indices: Node, size: int) -> None:
+    require(indices.dtype in (int32, int64) and (size > 0 or indices.size == 0))
+
+
+def _with_a_dimension(x: Node) -> Node:
+    return x if x.rank else x.graph.reindex(x, (1,), lambda index: ())
+
+
+def _select(call: Call, x: Node, shape: Shape, selection: Selection) -> Node:
+    call.graph.realize(x)
+
+    def element(index: Index) -> Expr:
+        source, mask = selection(index)
+        return masked(x.at(source, mask), mask, 0)
+
+    result = Node(call.graph, shape, x.dtype, element, [x], cost=4)
+    return result if shape == call.shape else call.graph.reindex(result, call.shape, lambda index: (Affine(),))
+
+
+def _advanced(x: Node, indices: Sequence[Node | None], *, wraps: bool = True) -> tuple[Shape, range, Selection]:
+    """NumPy's advanced indexing: the selection's shape, its dimensions that the indices span, and the mapping."""
+    given = {dim: entry for dim, entry in enumerate(indices) if entry is not None}
+    require(given)
+    for dim, entry in given.items():
+        _require_indices(entry, x.shape[dim])
+    spanned = tuple(torch.broadcast_shapes(*(entry.shape for entry in given.values())))
+    given = {dim: x.graph.broadcast(entry, spanned) for dim, entry in given.items()}
+    others = [dim for dim in range(x.rank) if dim not in given]
+    first = min(given) if max(given) - min(given) < len(given) else 0
+    last = first + len(spanned)
+
+    def selection(index: Index) -> tuple[Index, Expr | None]:
+        entries, mask = dict(zip(others, index[:first] + index[last:], strict=True)), None
+        for dim, entry in given.items():
+            entries[dim], in_range = _checked(entry, index[first:last], x.shape[dim], wraps=wraps)
+            mask = both(mask, in_range)
+        return tuple(entries[dim] for dim in range(x.rank)), mask
+
+    extents = [x.shape[dim] for dim in others]
+    return (*extents[:first], *spanned, *extents[first:]), range(first, last), selection
+
+
+@lowers(aten.index.Tensor, aten._unsafe_index.Tensor)
+def _index(call: Call, x: Node, indices: Sequence[Node | None], *, wraps: bool = True) -> Node:
+    shape, _, selection = _advanced(x, indices, wraps=wraps)
+    return _select(call, x, shape, selection)
+
+
+@lowers(aten.index_select.default)
+def _index_select(call: Call, x: Node, dim: int, indices: Node) -> Node:
+    require(indices.rank <= 1 and (x.rank or indices.size == 1))
+    x = _with_a_dimension(x)
+    return _index(call, x, [None] * (dim % x.rank) + [_with_a_dimension(indices)], wraps=False)
+
+
+@lowers(aten.embedding.default)
+def _embedding(call: Call, table: Node, indices: Node, *args: Any) -> Node:
+    return _index(call, table, [indices], wraps=False)
+
+
+@lowers(aten.index_put_.default)
+def _index_put(call: Call, x: Node, indices: Sequence[Node | None], values: Node, accumulate: bool = False) -> None:
+    require(values.dtype is x.dtype)
+    shape, spanned, selection = _advanced(x, indices)
+    require(values.rank <= len(shape) and all(a in (1, b) for a, b in zip(values.shape[::-1], shape[::-1], strict=False)))
+    target = call.tracer.target(call.meta_args[0])
+    ordered.scatter(target, call.graph.broadcast(values, shape), selection, spanned, SUM if accumulate else None)
+
+
+@lowers(aten.index_add_.default, meta=lambda x, *args, **kwargs: aten.index_add.default(x, *args, **kwargs))
+def _index_add(call: Call, x: Node, dim: int, indices: Node, values: Node, alpha: Operand = 1) -> None:
+    require(x.rank and values.dtype is x.dtype)
+    shape, spanned, selection = _advanced(x, [None] * (dim % x.rank) + [_with_a_dimension(indices)], wraps=False)
+    require(values.shape == shape)
+    scaled = call.graph.map(PRODUCT.function, x.dtype.computed_as, values, call.node(alpha, x.dtype.computed_as))
+    ordered.scatter(call.tracer.target(call.meta_args[0]), scaled, selection, spanned, SUM)
+
+
+def _along(x: Node, dim: int, indices: Node) -> Selection:
+    _require_indices(indices, x.shape[dim])
+
+    def selection(index: Index) -> tuple[Index, Expr | None]:
+        entry, in_range = _checked(indices, index, x.shape[dim], wraps=False)
+        return (*index[:dim], entry, *index[dim + 1 :]), in_range
+
+    return selection
+
+
+@lowers(aten.gather.default)
+def _gather(call: Call, x: Node, dim: int, indices: Node, sparse_grad: bool = False) -> Node:
+    if indices.size == 0:
+        return call.empty(call.result)
+    x, indices = _with_a_dimension(x), _with_a_dimension(indices)
+    return _select(call, x, indices.shape, _along(x, dim % x.rank, indices))
+
+
+_COMBINES = {None: None, "add": SUM, "sum": SUM, "multiply": PRODUCT, "prod": PRODUCT, "amax": MAXIMUM, "amin": MINIMUM}
+
+
+def _replace_at(x: Value, value: Value, place: Value, wanted: Value) -> Value:
+    return where(place.equals(wanted), value, x)
+
+
+@lowers(aten.scatter_)
+def _scatter(call: Call, x: Node, dim: int, indices: Node, source: Operand, reduce: str | None = None) -> Node | None:
+    if indices.size == 0:
+        return None
+    require(x.rank and indices.rank and reduce in _COMBINES and getattr(source, "dtype", x.dtype) is x.dtype)
+    graph, dim = call.graph, dim % x.rank
+    selection = _along(x, dim, indices)
+    if not isinstance(source, Node) and reduce is None and indices.shape == (*x.shape[:dim], 1, *x.shape[dim + 1 :]):
+        # One index for each line, as in the gradient of a loss: a comparison, which fuses with its neighbours.
+        wanted = Node(graph, indices.shape, int64, lambda at: Checked(indices.at(at), x.shape[dim], wraps=False))
+        places = element_numbers(graph, x.shape, int64, tuple(int(each == dim) for each in range(x.rank)))
+        return graph.map(_replace_at, x.dtype, x, call.node(source, x.dtype), places, graph.copy(wanted))
+    values = call.node(source, x.dtype)
+    values = graph.reindex(values, indices.shape, lambda index: index[: values.rank])
+    ordered.scatter(call.tracer.target(call.meta_args[0]), values, selection, [dim], _COMBINES[reduce])
+    return None
+
+
+lowers(aten.scatter_add_.default)(functools.partial(_scatter, reduce="sum"))
+
+
+@lowers(aten.scatter_reduce_.two)
+def _scatter_reduce(call: Call, x: Node, dim: int, indices: Node, source: Node, reduce: str, include_self: bool = True) -> None:
+    combine: Combine | None = _COMBINES.get(reduce)
+    require(combine, f"with reduce={reduce}")
+    assert combine is not None
+    if not include_self:
+        _scatter(call, x, dim, indices, call.graph.constant(combine.identity(x.dtype), x.dtype))
+    _scatter(call, x, dim, indices, source, reduce)
+
+
+@lowers(aten.flip)
+def _flip(call: Call, x: Node, dims: Sequence[int]) -> Node:
+    flipped = {dim % x.rank for dim in dims} if x.rank else ()
+    return call.graph.reindex(
+        x, x.shape, lambda index: [at * -1 + (x.shape[dim] - 1) if dim in flipped else at for dim, at in enumerate(index)]
+    )
+
+
+@lowers(aten.cat.default)
+def _cat(call: Call, parts: Sequence[Node], dim: int = 0) -> Node:
+    result, start = call.empty(call.result), 0
+    storage, dim = call.graph.realize(result).storage, dim % result.rank
+    for part in (part for part in parts if part.size):
+        target = call.graph.placed(storage, part.shape, result.strides, start * result.strides[dim])
+        call.graph.write(target, part, overwrites=False)
+        start += part.shape[dim]
+    return result

@@ -1,0 +1,191 @@
+"""Element-wise operators. Activations, their gradients and losses come from PyTorch's decompositions of these."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from anygpu.backend.library import aten
+from anygpu.backend.lowerings import functions
+from anygpu.backend.lowerings.table import Call, Operand, dtype_of, lowers, require
+from anygpu.compiler import combines
+from anygpu.compiler.expressions import NonZero
+from anygpu.compiler.graph import EXPENSIVE, Node
+from anygpu.lang.arguments import Late
+from anygpu.lang.dtypes import DType, bool_
+from anygpu.lang.values import Value, where
+
+
+def _computed(call: Call, operand: Operand, common: DType) -> Node:
+    """Tensors are rounded to the common dtype first; numbers keep all the precision of the computation."""
+    return call.node(call.node(operand, common) if isinstance(operand, Node) else operand, common.computed_as)
+
+
+def apply(call: Call, function: Callable[..., Value], *operands: Operand, cost: int = 1) -> Node:
+    nodes = (_computed(call, operand, call.dtype) for operand in operands)
+    return call.graph.map(function, call.dtype.computed_as, *nodes, cost=cost)
+
+
+def _plain(target: Any, function: Callable[..., Value], cost: int = 1, *, on_bool: bool = True) -> None:
+    def lower(call: Call, *operands: Operand) -> Node:
+        require(on_bool or call.dtype is not bool_)
+        return apply(call, function, *operands, cost=cost)
+
+    lowers(target, late_floats=True)(lower)
+
+
+for _name in """acos acosh asin asinh atan atan2 atanh cos cosh erf erfc exp exp2 expm1 hypot lgamma log log10 log1p
+        log2 rsqrt sin sinh sqrt tan tanh""".split():
+    _plain(getattr(aten, _name), functions.builtin(_name), EXPENSIVE)
+for _target, _name in {aten.ceil: "ceil", aten.floor: "floor", aten.trunc: "trunc", aten.round.default: "rint"}.items():
+    _plain(_target, functions.builtin(_name, identity_on_integers=True), on_bool=False)
+for _target, _function in {
+    aten.mul: combines.multiply,
+    aten.maximum: combines.larger,
+    aten.minimum: combines.smaller,
+    aten.clamp_min: combines.larger,
+    aten.clamp_max: combines.smaller,
+    aten.copysign: functions.builtin("copysign"),
+    aten.sign: functions.sign,
+    aten.sgn: functions.sign,
+    aten.bitwise_and: operator.and_,
+    aten.bitwise_or: operator.or_,
+    aten.bitwise_xor: operator.xor,
+    aten.bitwise_not: operator.invert,
+}.items():
+    _plain(_target, _function)
+for _target, _function in {
+    aten.abs: functions.absolute,
+    aten.neg: functions.negate,
+    aten.relu: functions.relu,
+    aten.lerp: functions.interpolate,
+    aten.bitwise_left_shift: functions.shift_left,
+    aten.bitwise_right_shift: functions.shift_right,
+    aten.__lshift__: functions.shift_left,
+    aten.__rshift__: functions.shift_right,
+}.items():
+    _plain(_target, _function, on_bool=False)
+_plain(aten.reciprocal, functions.reciprocal, EXPENSIVE)
+_plain(aten.sigmoid, functions.sigmoid, EXPENSIVE)
+
+
+def _comparison(target: Any, function: Callable[[Value, Value], Value]) -> None:
+    def lower(call: Call, first: Operand, second: Operand) -> Node:
+        common = dtype_of(torch.result_type(*call.meta_args))
+        if common is bool_:
+            common = dtype_of(torch.uint8)
+        return call.graph.map(function, bool_, call.node(first, common), call.node(second, common))
+
+    lowers(target, late_floats=True)(lower)
+
+
+_comparison(aten.eq, Value.equals)
+_comparison(aten.ne, Value.differs)
+for _name in ("lt", "le", "gt", "ge"):
+    _comparison(getattr(aten, _name), getattr(operator, _name))
+
+
+@lowers(aten.isnan)
+def _isnan(call: Call, x: Node) -> Node:
+    return call.graph.map(functions.is_nan, bool_, x)
+
+
+@lowers(aten.signbit)
+def _signbit(call: Call, x: Node) -> Node:
+    return call.graph.map(functions.sign_bit, bool_, x)
+
+
+def _is_one(alpha: Operand) -> bool:
+    return not isinstance(alpha, Late | Node) and alpha == 1
+
+
+def _fits(call: Call, factor: Operand) -> bool:
+    return call.dtype.is_float or not isinstance(factor, float | Late)
+
+
+@lowers(aten.add, late_floats=True)
+def _add(call: Call, x: Operand, y: Operand, alpha: Operand = 1) -> Node:
+    require(_fits(call, alpha))
+    return apply(call, combines.add, x, y) if _is_one(alpha) else apply(call, functions.scaled_sum, x, y, alpha)
+
+
+@lowers(aten.sub, late_floats=True)
+def _sub(call: Call, x: Operand, y: Operand, alpha: Operand = 1) -> Node:
+    require(_fits(call, alpha) and not any(getattr(operand, "dtype", None) is bool_ for operand in (x, y)))
+    if _is_one(alpha):
+        return apply(call, combines.subtract, x, y)
+    return apply(call, functions.scaled_difference, x, y, alpha)
+
+
+@lowers(aten.rsub, late_floats=True)
+def _rsub(call: Call, x: Operand, y: Operand, alpha: Operand = 1) -> Node:
+    return _sub(call, y, x, alpha)
+
+
+@lowers(aten.addcmul, late_floats=True)
+def _addcmul(call: Call, x: Node, y: Node, z: Node, value: Operand = 1) -> Node:
+    return apply(call, functions.add_product, x, y, z, value)
+
+
+@lowers(aten.addcdiv, late_floats=True)
+def _addcdiv(call: Call, x: Node, y: Node, z: Node, value: Operand = 1) -> Node:
+    require(y.dtype.is_float or z.dtype.is_float)
+    return apply(call, functions.add_quotient, x, y, z, value, cost=EXPENSIVE)
+
+
+def _division(call: Call, function: Callable[..., Value], x: Operand, y: Operand) -> Node:
+    require(call.dtype is not bool_)
+    if not call.dtype.is_float:
+        divisor = call.node(y, call.dtype)
+        y = Node(call.graph, divisor.shape, call.dtype, lambda index: NonZero(divisor.at(index)), [divisor])
+    return apply(call, function, x, y, cost=EXPENSIVE)
+
+
+_DIVISIONS = {None: operator.truediv, "trunc": functions.truncated_quotient, "floor": functions.floored_quotient}
+
+
+@lowers(aten.div, late_floats=True)
+def _div(call: Call, x: Operand, y: Operand, rounding_mode: str | None = None) -> Node:
+    return _division(call, _DIVISIONS[rounding_mode], x, y)
+
+
+for _target, _function in {
+    aten.floor_divide: functions.floored_quotient,
+    aten.remainder: functions.floored_remainder,
+    aten.fmod: functions.truncated_remainder,
+}.items():
+    lowers(_target, late_floats=True)(lambda call, x, y, function=_function: _division(call, function, x, y))
+
+
+@lowers(aten.pow)
+def _pow(call: Call, base: Operand, exponent: Operand) -> Node:
+    require(call.dtype is not bool_)
+    if isinstance(exponent, int | float):
+        require(call.dtype.is_float or exponent >= 0)
+        if exponent in functions.POWERS:
+            return apply(call, functions.POWERS[exponent], base, cost=1 if exponent >= 1 else EXPENSIVE)
+    return apply(call, functions.power, base, exponent, cost=EXPENSIVE)
+
+
+@lowers(aten.clamp, late_floats=True)
+def _clamp(call: Call, x: Node, min: Operand | None = None, max: Operand | None = None) -> Node:
+    if min is not None and max is not None:
+        return apply(call, functions.clamp, x, min, max)
+    bound = max if min is None else min
+    assert bound is not None
+    return apply(call, combines.smaller if min is None else combines.larger, x, bound)
+
+
+@lowers(aten.where.self)
+def _where(call: Call, condition: Node, if_true: Operand, if_false: Operand) -> Node:
+    choices = call.node(if_true, call.dtype), call.node(if_false, call.dtype)
+    return call.graph.map(where, call.dtype, call.node(condition, bool_), *choices)
+
+
+@lowers(aten.masked_fill, late_floats=True)
+def _masked_fill(call: Call, x: Node, mask: Node, value: Operand) -> Node:
+    require(mask.dtype is bool_)
+    return _where(call, mask, value, x)

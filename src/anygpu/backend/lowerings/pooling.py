@@ -1,0 +1,203 @@
+"""Pooling, as reductions over a view of windows. Gradients gather from the windows that cover each element."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from anygpu.backend.library import aten
+from anygpu.backend.lowerings.table import Call, lowers, require
+from anygpu.compiler.combines import MAXIMUM, MINIMUM, SUM
+from anygpu.compiler.expressions import Apply, Constant, Expr, Position, both, cast, masked, within
+from anygpu.compiler.graph import Node
+from anygpu.compiler.index import Affine, Index, dense_strides, dot
+from anygpu.lang.dtypes import bool_, int32, int64
+from anygpu.lang.values import Value, maximum, minimum, where
+from anygpu.lang.view import is_below
+
+
+def _number(value: Affine | int) -> Expr:
+    return Position(value if isinstance(value, Affine) else Affine(constant=value))
+
+
+def _computed(function: Callable[..., Value], *operands: Affine | int) -> Affine:
+    return Affine.of(Apply(function, int64, *map(_number, operands)))
+
+
+def _clipped_length(start: Value, stop: Value, low: Value, high: Value) -> Value:
+    return minimum(stop, high) - maximum(start, low)
+
+
+class _Sliding(NamedTuple):
+    """Windows along one dimension of `size` elements."""
+
+    size: int
+    length: int
+    stride: int
+    padding: int
+    dilation: int = 1
+    counts_padding: bool = False
+
+    def start(self, window: Affine) -> Affine:
+        return window * self.stride - self.padding
+
+    def reach(self, window: Affine) -> Affine | int:
+        return (self.length - 1) * self.dilation + 1
+
+    def count(self, window: Affine) -> Affine:
+        margin, start = self.padding * self.counts_padding, self.start(window)
+        return _computed(_clipped_length, start, start + self.length, -margin, self.size + margin)
+
+    @property
+    def most_covering(self) -> int:
+        return (self.length - 1) * self.dilation // self.stride + 1
+
+    def last_covering(self, place: Affine) -> Affine:
+        return _computed(operator.floordiv, place + self.padding, self.stride)
+
+
+class _Adaptive(NamedTuple):
+    """`windows` windows that share `size` elements as evenly as they can."""
+
+    size: int
+    windows: int
+
+    def start(self, window: Affine) -> Affine:
+        return _computed(operator.floordiv, window * self.size, self.windows)
+
+    def reach(self, window: Affine) -> Affine | int:
+        return self.count(window)
+
+    def count(self, window: Affine) -> Affine:
+        stop = _computed(operator.floordiv, (window + 1) * self.size + (self.windows - 1), self.windows)
+        return stop - self.start(window)
+
+    @property
+    def most_covering(self) -> int:
+        return -(-self.windows // self.size) + 1
+
+    def last_covering(self, place: Affine) -> Affine:
+        return _computed(operator.floordiv, (place + 1) * self.windows - 1, self.size)
+
+
+def _sliding(call: Call, x: Node, length: Any, stride: Any, padding: Any, dilation: Any, counts_padding: bool = False) -> list[_Sliding]:
+    rank = 3 if "3d" in call.op.name() else 2
+    require(x.dtype is not bool_)
+    listed = [[entry] if isinstance(entry, int) else entry for entry in (length, stride or length, padding, dilation)]
+    settings = zip(x.shape[-rank:], *(list(entry) * (rank // len(entry)) for entry in listed), strict=True)
+    return [_Sliding(*entries, counts_padding) for entries in settings]  # type: ignore[call-arg]
+
+
+def _windows(
+    x: Node, shape: Sequence[int], axes: Sequence[_Sliding], element: Callable[[Index, Index, Expr | None], Expr], dtype: Any
+) -> tuple[Node, range]:
+    """A node with a dimension more for each axis's taps. `element` gets the window, the place, and if that exists."""
+    rank = len(axes)
+
+    def compute(index: Index) -> Expr:
+        window, taps = index[:-rank], index[-rank:]
+        places = [axis.start(at) + tap * axis.dilation for axis, at, tap in zip(axes, window[-rank:], taps, strict=True)]
+        exists = functools.reduce(both, (within(place, axis.size) for axis, place in zip(axes, places, strict=True)))
+        return element(window, (*window[:-rank], *places), exists)
+
+    x.graph.realize(x)
+    node = Node(x.graph, (*shape, *(axis.length for axis in axes)), dtype, compute, [x])
+    node.strides = (*dense_strides(shape, x.strides), *[0] * rank)
+    return node, range(len(shape), node.rank)
+
+
+def _rank_in_window(x: Value, largest: Value, place: Value) -> Value:
+    """Least for the element that the CPU picks: the first of the largest, or the last NaN."""
+    return where(x.differs(x), ~place, where(x.equals(largest), place, place.dtype.highest))
+
+
+def _place_of_rank(rank: Value) -> Value:
+    return where(rank < 0, ~rank, rank)
+
+
+@lowers(aten.max_pool2d_with_indices.default, aten.max_pool3d_with_indices.default)
+def _max_pool(call: Call, x: Node, length: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1, *_: Any) -> tuple[Node, Node]:
+    graph, shape, axes = call.graph, call.result[0].shape, _sliding(call, x, length, stride, padding, dilation)
+    plane = dense_strides(x.shape[-len(axes) :])
+    require(plane[0] * axes[0].size < int32.highest)
+    values, taps = _windows(x, shape, axes, lambda _, at, exists: masked(x.at(at, exists), exists, x.dtype.lowest), x.dtype)
+    largest = graph.reduce(MAXIMUM, values, taps, keepdim=False)
+
+    def rank(window: Index, at: Index, exists: Expr | None) -> Expr:
+        place = cast(Position(dot(at[-len(axes) :], plane)), int32)
+        return masked(Apply(_rank_in_window, int32, x.at(at, exists), largest.at(window), place), exists, int32.highest)
+
+    ranks = graph.reduce(MINIMUM, _windows(x, shape, axes, rank, int32)[0], taps, keepdim=False)
+    return largest, graph.map(_place_of_rank, int32, ranks)
+
+
+def _divided(value: Expr, axes: Sequence[Any], window: Index, divisor: int | None) -> Expr:
+    dtype = value.dtype.computed_as
+    counts = [_number(axis.count(at)) for axis, at in zip(axes, window[-len(axes) :], strict=True)]
+    count = Constant(divisor, dtype) if divisor else functools.reduce(functools.partial(Apply, operator.mul, int64), counts)
+    return Apply(operator.truediv, dtype, cast(value, dtype), cast(count, dtype))
+
+
+@lowers(aten.avg_pool2d.default, aten.avg_pool3d.default)
+def _average_pool(
+    call: Call, x: Node, length: Any, stride: Any = (), padding: Any = 0, ceil_mode: bool = False, counts_padding: bool = True, divisor: int | None = None
+) -> Node:
+    require(x.dtype.is_float and divisor != 0)
+    axes = _sliding(call, x, length, stride, padding, 1, counts_padding)
+    values, taps = _windows(x, call.shape, axes, lambda _, at, exists: masked(x.at(at, exists), exists, 0), x.dtype)
+    sums = call.graph.reduce(SUM, values, taps, keepdim=False)
+    return Node(call.graph, call.shape, sums.dtype, lambda index: _divided(sums.at(index), axes, index, divisor), [sums])
+
+
+def _gathered(gradient: Node, x: Node, axes: Sequence[Any], share: Callable[[Index, Index, Expr | None], Expr]) -> Node:
+    """For each element of `x`, the sum of `share(place, window, covers)` over the windows that may cover it."""
+    rank = len(axes)
+
+    def compute(index: Index) -> Expr:
+        place, covers, window = index[:-rank], None, list(index[: -2 * rank])
+        for axis, at, back, count in zip(axes, place[-rank:], index[-rank:], gradient.shape[-rank:], strict=True):
+            window.append(axis.last_covering(at) - back)
+            inside = Apply(is_below, bool_, _number(at - axis.start(window[-1])), _number(axis.reach(window[-1])))
+            covers = both(covers, both(within(window[-1], count), inside))
+        return masked(cast(share(place, tuple(window), covers), x.dtype.computed_as), covers, 0)
+
+    x.graph.realize(gradient)
+    shares = Node(x.graph, (*x.shape, *(axis.most_covering for axis in axes)), x.dtype.computed_as, compute, [gradient])
+    shares.strides = (*x.strides, *[0] * rank)
+    return x.graph.reduce(SUM, shares, range(x.rank, shares.rank), keepdim=False)
+
+
+def _if_chosen(gradient: Value, chosen: Value, place: Value) -> Value:
+    return where(chosen.equals(place), gradient, 0)
+
+
+@lowers(aten.max_pool2d_with_indices_backward.default, aten.max_pool3d_with_indices_backward.default)
+def _max_pool_backward(
+    call: Call, gradient: Node, x: Node, length: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool, chosen: Node
+) -> Node:
+    axes = _sliding(call, x, length, stride, padding, dilation)
+    plane = dense_strides(x.shape[-len(axes) :])
+
+    def share(place: Index, window: Index, covers: Expr | None) -> Expr:
+        number = cast(Position(dot(place[-len(axes) :], plane)), int64)
+        return Apply(_if_chosen, gradient.dtype, gradient.at(window, covers), chosen.at(window, covers), number)
+
+    return _gathered(gradient, x, axes, share)
+
+
+def _spread(gradient: Node, x: Node, axes: Sequence[Any], divisor: int | None = None) -> Node:
+    return _gathered(gradient, x, axes, lambda _, window, covers: _divided(gradient.at(window, covers), axes, window, divisor))
+
+
+@lowers(aten.avg_pool2d_backward.default, aten.avg_pool3d_backward.default)
+def _average_pool_backward(
+    call: Call, gradient: Node, x: Node, length: Any, stride: Any, padding: Any, ceil_mode: bool, counts_padding: bool, divisor: int | None
+) -> Node:
+    return _spread(gradient, x, _sliding(call, x, length, stride, padding, 1, counts_padding), divisor)
+
+
+@lowers(aten._adaptive_avg_pool2d_backward.default)
+def _adaptive_pool_backward(call: Call, gradient: Node, x: Node) -> Node:
+    return _spread(gradient, x, [_Adaptive(*sizes) for sizes in zip(x.shape[-2:], gradient.shape[-2:], strict=True)])

@@ -1,0 +1,41 @@
+"""Tensors that share memory with what an operator writes."""
+
+from __future__ import annotations
+
+import torch
+
+from anygpu.backend.storage import span
+
+
+class OverlapError(RuntimeError):
+    def __init__(self, subject: str) -> None:
+        super().__init__(
+            f"unsupported operation: {subject} to a single memory location. Please clone() the tensor before "
+            "performing the operation."
+        )
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether its elements fill their memory, each in a place of its own."""
+    if tensor.is_contiguous():
+        return True
+    expected = 1
+    for stride, extent in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if extent > 1 and stride != expected:
+            return False
+        expected *= extent
+    return True
+
+
+def is_same_view(first: torch.Tensor, second: torch.Tensor) -> bool:
+    def view(tensor: torch.Tensor) -> tuple[object, ...]:
+        return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.itemsize
+
+    return view(first) == view(second)
+
+
+def may_overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
+    def end(tensor: torch.Tensor) -> int:
+        return tensor.data_ptr() + span(tensor.shape, tensor.stride()) * tensor.itemsize
+
+    return first.data_ptr() < end(second) and second.data_ptr() < end(first)

@@ -1,0 +1,202 @@
+"""Makes the routine that serves one operator for one signature: usually a Plan, with its outputs."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from anygpu.backend import devices, fallback, generators, storage, variants
+from anygpu.backend.library import NAME, is_ours
+from anygpu.backend.lowerings.table import DTYPES, Unsupported, dtype_of
+from anygpu.backend.overlap import OverlapError, is_dense, is_same_view, may_overlap
+from anygpu.backend.private import operators
+from anygpu.backend.private.operators import Operator, tree_leaves, tree_map_only
+from anygpu.backend.tracing import LateFloat, LoweringFailed, NeedsResize, Tracer
+from anygpu.compiler.expressions import Storage
+from anygpu.compiler.graph import Graph
+from anygpu.compiler.plan import Plan
+from anygpu.lang.arguments import Late
+from anygpu.runtime.errors import OutOfDeviceMemory
+
+#: Takes a call's args and kwargs, the values that `eager` gathered from them, and each tensor's storage number.
+Routine = Callable[[tuple[Any, ...], dict[str, Any], list[Any], list[int]], Any]
+
+
+def _device_of(op: Operator, args: Any, kwargs: dict[str, Any]) -> torch.device:
+    """The one device of a call. As on CUDA, a CPU tensor without dimensions may be read anywhere."""
+    written = set(map(id, tree_leaves(variants.written_arguments(op, args, kwargs))))
+    tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+    found = [tensor.device for tensor in tensors if not (tensor.is_cpu and tensor.ndim == 0) or id(tensor) in written]
+    if not found:
+        return torch.device(NAME, devices.index_of(kwargs.get("device")))
+    found += [tensor.device for tensor in tensors if is_ours(tensor)]
+    if other := next((device for device in found if device != found[0]), None):
+        ours = found[0] if found[0].type == NAME else other
+        raise RuntimeError(
+            f"Expected all tensors to be on the same device, but found at least two devices, {found[0]} and {other}! "
+            f"Move the arguments of {op.name()} with .to('{ours}')"
+        )
+    return found[0]
+
+
+class _Inputs:
+    """Replaces a call's tensors and late numbers by meta stand-ins, in the order in which `eager` gathers them."""
+
+    def __init__(self, tracer: Tracer, floats_are_late: bool) -> None:
+        self._tracer, self._floats_are_late = tracer, floats_are_late
+        self.signature: list[Storage | Late] = []
+        #: The meta tensor and the storage of each tensor on the device.
+        self.tensors: list[tuple[torch.Tensor, Storage]] = []
+
+    def _late(self) -> Late:
+        late = Late(len(self.signature))
+        self.signature.append(late)
+        return late
+
+    def replace(self, value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [self.replace(entry) for entry in value]
+        if type(value) is float and self._floats_are_late:
+            number = LateFloat(value)
+            number.late = self._late()
+            return number
+        if not isinstance(value, torch.Tensor):
+            return value
+        graph, dtype = self._tracer.graph, dtype_of(value.dtype)
+        if value.is_neg():
+            raise Unsupported("it has a lazily negated input")
+        meta = torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")
+        if value.is_cpu:
+            self._tracer.bind(meta, graph.constant(self._late(), dtype))
+            return meta
+        address = value.data_ptr() | 16
+        memory = Storage(dtype, storage.span(value.shape, value.stride()), alignment=address & -address)
+        self._tracer.bind(meta, graph.placed(memory, value.shape, value.stride()))
+        self.signature.append(memory)
+        self.tensors.append((meta, memory))
+        return meta
+
+
+def _output_storages(tracer: Tracer, outputs: list[torch.Tensor], taken: set[Storage]) -> list[Storage]:
+    """Give each output memory of its own. Earlier nodes go first, so that later ones can take their values."""
+    graph, storages = tracer.graph, {}
+    for position, tensor in sorted(enumerate(outputs), key=lambda item: tracer.base(item[1]).serial):
+        base, node = tracer.base(tensor), tracer.read(tensor)
+        is_whole = base.size == node.size and is_dense(tensor) and tensor.storage_offset() == 0
+        memory = graph.realize(base).storage if is_whole else None
+        if memory is None or memory in taken or memory.length != node.size:
+            target = graph.empty(node.shape, node.dtype, tensor.stride())
+            graph.write(target, node, overwrites=False)
+            memory = graph.realize(target).storage
+        taken.add(memory)
+        storages[position] = memory
+    return [storages[position] for position in range(len(outputs))]
+
+
+def _result_builder(op: Operator, result: Any) -> Callable[[Any, Any, list[torch.Tensor]], Any]:
+    if names := variants.outputs(op):
+        return lambda args, kwargs, _: kwargs[names[0]] if len(names) == 1 else tuple(kwargs[name] for name in names)
+    if variants.is_in_place(op):
+        return lambda args, kwargs, _: args[0] if result is not None else None
+    if isinstance(result, torch.Tensor):
+        return lambda args, kwargs, outputs: outputs[0]
+    if isinstance(result, list | tuple) and all(isinstance(entry, torch.Tensor) for entry in result):
+        return lambda args, kwargs, outputs: outputs if operators.result_count(op) == 1 else tuple(outputs)
+
+    def fill_in(args: Any, kwargs: Any, outputs: list[torch.Tensor]) -> Any:
+        remaining = iter(outputs)
+        return tree_map_only(torch.Tensor, lambda _: next(remaining), result)
+
+    return fill_in
+
+
+def _resize_outputs(op: Operator, layouts: dict[str, torch.Tensor], args: Any, kwargs: Any, *_: Any) -> Any:
+    for name, layout in layouts.items():
+        out = kwargs[name]
+        if out.shape != layout.shape:
+            if out.numel():
+                warnings.warn(f"An output with one or more elements was resized to {list(layout.shape)}", stacklevel=2)
+            out.resize_(layout.shape)
+            if is_dense(layout):
+                out.as_strided_(layout.shape, layout.stride())
+    return op(*args, **kwargs)
+
+
+def _separate(op: Operator, args: Any, kwargs: Any, written: list[int]) -> tuple[Any, Any] | None:
+    """The call with copies of the inputs that share memory with what it writes; None if no copy is needed."""
+    tensors = [leaf for leaf in tree_leaves((args, kwargs)) if is_ours(leaf)]
+    in_step = torch.Tag.pointwise in op.tags or op.overloadpacket.__name__ == "copy_"
+    clashing = set()
+    for position in written:
+        target = tensors[position]
+        for other, tensor in enumerate(tensors):
+            if other != position and may_overlap(target, tensor) and not (in_step and is_same_view(target, tensor)):
+                if other in written:
+                    continue
+                if in_step and is_dense(target) and is_dense(tensor):
+                    raise OverlapError("some elements of the input tensor and the written-to tensor refer")
+                clashing.add(other)
+    if not clashing:
+        return None
+    replacements = iter(tensor.clone() if position in clashing else tensor for position, tensor in enumerate(tensors))
+    return tree_map_only(torch.Tensor, lambda tensor: next(replacements) if is_ours(tensor) else tensor, (args, kwargs))
+
+
+def _planned(op: Operator, tracer: Tracer, inputs: _Inputs, result: Any, index: int) -> Routine:
+    returns_arguments = variants.outputs(op) or variants.is_in_place(op)
+    metas = [] if returns_arguments else [leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
+    metas = [meta if is_dense(meta) else tracer.call(torch.ops.aten.clone.default, meta) for meta in metas]
+    blueprints = [storage.Blueprint(meta.shape, meta.stride(), meta.dtype, index) for meta in metas]
+    outputs = _output_storages(tracer, metas, {memory for _, memory in inputs.tensors})
+    run = Plan(tracer.graph, devices.opened(index), [*inputs.signature, *tracer.seeds, *outputs]).run
+    written = [position for position, (_, memory) in enumerate(inputs.tensors) if memory.overwritten_by]
+    seeds, build_result = tracer.seeds, _result_builder(op, result)
+
+    def routine(args: Any, kwargs: Any, values: list[Any], numbers: list[int]) -> Any:
+        if written and len(set(numbers)) < len(numbers):
+            targets = {numbers[position] for position in written}
+            shared = sum(map(targets.__contains__, numbers)) > len(written)
+            if shared and (separated := _separate(op, args, kwargs, written)):
+                return op(*separated[0], **separated[1])
+        for _ in seeds:
+            values.append(generators.next_seed(kwargs.get("generator") or generators.default(index)))
+        tensors = []
+        for blueprint in blueprints:
+            tensors.append(blueprint.create(values))
+        try:
+            run(values)
+        except OutOfDeviceMemory as error:
+            raise storage.out_of_memory(error) from None
+        return build_result(args, kwargs, tensors)
+
+    return routine
+
+
+def _unsupported_dtype(args: Any, kwargs: Any) -> torch.dtype | None:
+    dtypes = (getattr(leaf, "dtype", leaf) for leaf in tree_leaves((args, kwargs)))
+    return next((dtype for dtype in dtypes if isinstance(dtype, torch.dtype) and dtype not in DTYPES), None)
+
+
+def routine_for(op: Operator, args: Any, kwargs: dict[str, Any], floats_are_late: bool) -> Routine:
+    device = _device_of(op, args, kwargs)
+    if _unsupported_dtype(args, kwargs) and op is not torch.ops.aten.copy_.default and (parts := operators.composite(op)):
+        # Such as `clone` or `zeros`, which need nothing but copies.
+        return lambda args, kwargs, *_: parts(*args, **kwargs)
+    tracer = Tracer(Graph(devices.opened(device).capabilities))
+    inputs = _Inputs(tracer, floats_are_late)
+    with operators.plain_dispatch():
+        try:
+            result = tracer.call(op, *inputs.replace(args), **{k: inputs.replace(v) for k, v in kwargs.items()})
+        except NeedsResize as needs:
+            return functools.partial(_resize_outputs, op, needs.layouts)
+        except (LoweringFailed, OverlapError):
+            raise
+        except Exception as error:
+            # Either the call is wrong, and the CPU will say how, or PyTorch's meta kernels cannot describe it.
+            reason = str(error).partition("\n")[0][:200]
+            return lambda args, kwargs, *_: fallback.run_on_cpu(op, args, kwargs, device, reason)
+        return _planned(op, tracer, inputs, result, device.index)

@@ -1,0 +1,118 @@
+"""Tensors and storages over an address of our choosing. PyTorch lets only C++ register an allocator."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from anygpu.backend.private import operators
+
+# DLPack's DLManagedTensor after its data pointer: device, rank, dtype, shape, strides, offset, context and deleter.
+_DESCRIPTION = struct.Struct("iiiBBHPPQPP")
+_MANAGED_TENSOR = struct.Struct(f"P{_DESCRIPTION.size}s")
+_EXTENSION_DEVICE = 12
+_CAPSULE_NAME = b"dltensor"
+_TYPE_CODES = {
+    **dict.fromkeys((torch.int8, torch.int16, torch.int32, torch.int64), 0),
+    **dict.fromkeys((torch.uint8, torch.uint16, torch.uint32, torch.uint64), 1),
+    **dict.fromkeys((torch.float16, torch.float32, torch.float64), 2),
+    torch.bfloat16: 4,
+    **dict.fromkeys((torch.complex64, torch.complex128), 5),
+    torch.bool: 6,
+}
+
+_new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)(
+    ("PyCapsule_New", ctypes.pythonapi)
+)
+_from_dlpack = torch._C._from_dlpack
+_fill_record = _MANAGED_TENSOR.pack_into
+_spare_records: list[tuple[Any, int]] = []
+
+
+def _new_record() -> tuple[Any, int]:
+    """Never freed: PyTorch looks for a deleter here when a storage dies, even while the interpreter exits."""
+    record = ctypes.create_string_buffer(_MANAGED_TENSOR.size)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(record))
+    return record, ctypes.addressof(record)
+
+
+def tensor_maker(
+    shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, index: int
+) -> Callable[[int], torch.Tensor]:
+    """A function from an address to a tensor. DLPack is the quickest way in, at a fifth of the cost of `set_`."""
+    if dtype not in _TYPE_CODES:
+        same_size = {1: torch.int8, 2: torch.int16, 4: torch.int32}[dtype.itemsize]
+        as_bits = tensor_maker(shape, strides, same_size, index)
+        return lambda address: as_bits(address).view(dtype).data
+    numbers = (ctypes.c_int64 * (2 * len(shape)))(*shape, *strides)
+    start = ctypes.addressof(numbers)
+    description = _DESCRIPTION.pack(
+        _EXTENSION_DEVICE, index, len(shape), _TYPE_CODES[dtype], 8 * dtype.itemsize, 1, start, start + 8 * len(shape), 0, 0, 0
+    )
+
+    def make(address: int, _keep_alive: object = numbers) -> torch.Tensor:
+        try:
+            record = _spare_records.pop()
+        except IndexError:
+            record = _new_record()
+        _fill_record(record[0], 0, address, description)
+        tensor = _from_dlpack(_new_capsule(record[1], _CAPSULE_NAME, None))
+        _spare_records.append(record)
+        return tensor
+
+    return make
+
+
+def storage_at(address: int, device: torch.device, byte_count: int) -> torch.UntypedStorage:
+    return torch._C._construct_storage_from_data_pointer(address, device, byte_count)
+
+
+#: `set_` without a kernel of ours: (tensor, storage, offset, shape, strides).
+point_at = operators.cpu_kernel(torch.ops.aten.set_.source_Storage_storage_offset)
+
+
+def set_storage_size(storage: torch.UntypedStorage, address: int, byte_count: int) -> bool:
+    """Change a storage's address and size in place. Returns False on PyTorch 2.11, which cannot."""
+    swap = getattr(storage, "_swap_data_ptr_", None)
+    if swap is None:
+        return False
+    # Only storages of one size, or an empty one, can be swapped.
+    swap(storage_at(0, storage.device, 0))
+    swap(storage_at(address, storage.device, byte_count))
+    return True
+
+
+def serve_storage_methods(
+    device_type: str,
+    create: Callable[[int, torch.device], torch.UntypedStorage],
+    methods: dict[str, Callable[..., Any]],
+) -> None:
+    """Take over what would call the device's C++ allocator, or read through its pointer, and so crash."""
+    base = torch._C.StorageBase
+
+    def construct(cls: type, *args: Any, **kwargs: Any) -> Any:
+        device = kwargs.get("device")
+        if device is None or torch.device(device).type != device_type:
+            return base.__new__(cls, *args, **kwargs)  # type: ignore[type-var]
+        content = args[0] if args else 0
+        if isinstance(content, int):
+            return create(content, torch.device(device))
+        return create(len(content), torch.device(device)).copy_(torch.UntypedStorage(content))
+
+    def served(name: str, ours: Callable[..., Any]) -> Callable[..., Any]:
+        theirs = getattr(torch.UntypedStorage, name)
+        return lambda storage, *args: (ours if storage.device.type == device_type else theirs)(storage, *args)
+
+    torch.UntypedStorage.__new__ = staticmethod(construct)  # type: ignore[assignment, method-assign]
+    for name, method in methods.items():
+        setattr(torch.UntypedStorage, name, served(name, method))
+
+
+def copy_lazy_flags(source: torch.Tensor, target: torch.Tensor) -> None:
+    """Conjugation and negation are flags on a tensor, which a copy of its bytes lacks."""
+    torch._C._set_conj(target, source.is_conj())
+    torch._C._set_neg(target, source.is_neg())

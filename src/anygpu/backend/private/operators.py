@@ -1,0 +1,98 @@
+"""PyTorch's operators, their schemas and their decompositions, none of which it lists in public."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+import torch._decomp
+import torch._ops
+import torch.utils._python_dispatch
+import torch.utils._pytree
+
+Operator = torch._ops.OpOverload
+Packet = torch._ops.OpOverloadPacket
+DispatchMode = torch.utils._python_dispatch.TorchDispatchMode
+tree_map_only = torch.utils._pytree.tree_map_only
+tree_leaves = torch.utils._pytree.tree_leaves
+
+_Key = torch._C.DispatchKey
+_KeySet = torch._C.DispatchKeySet
+_CPU = _KeySet(_Key.CPU)
+_ALIASES = _Key.CompositeExplicitAutograd, _Key.CompositeExplicitAutogradNonFunctional, _Key.CompositeImplicitAutograd
+
+
+class Argument(NamedTuple):
+    name: str
+    type: str
+    is_written: bool
+    is_out: bool
+    default: Any
+
+
+@functools.cache
+def arguments(op: Operator) -> list[Argument]:
+    return [
+        Argument(each.name, str(each.type), bool(each.alias_info and each.alias_info.is_write), each.is_out, each.default_value)
+        for each in op._schema.arguments
+    ]
+
+
+def result_count(op: Operator) -> int:
+    return len(op._schema.returns)
+
+
+def decomposed_operators() -> list[Operator]:
+    return [op for op in torch._decomp.decomposition_table if isinstance(op, Operator) and op.namespace == "aten"]
+
+
+def decomposition(op: Operator) -> Callable[..., Any] | None:
+    """The operator in terms of others. Decompositions end in "prims", each of which names its ATen operator."""
+    return getattr(op, "impl_aten", None) if op.namespace == "prims" else torch._decomp.decomposition_table.get(op)
+
+
+def is_dispatched(op: Operator) -> bool:
+    """Some overloads exist for TorchScript only."""
+    return torch._C._dispatch_has_kernel(op.name())
+
+
+def takes_backend_kernel(op: Operator) -> bool:
+    """A kernel for an implicitly composite operator would hide its parts from autograd."""
+    return is_dispatched(op) and not op.has_kernel_for_dispatch_key(_Key.CompositeImplicitAutograd)
+
+
+def composite(op: Operator) -> Callable[..., Any] | None:
+    """PyTorch's C++ kernel that serves every device by calling other operators."""
+    key = next((key for key in _ALIASES if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)), None)
+    return None if key is None else functools.partial(op._op_dk, key)
+
+
+def cpu_kernel(op: Operator) -> Callable[..., Any]:
+    """For operators that touch only metadata, PyTorch's CPU kernel is right on any device."""
+    return functools.partial(op._handle.redispatch_boxed, _CPU)
+
+
+def storage_identity(tensor: torch.Tensor) -> int:
+    """Meta tensors have no address to tell their storages apart."""
+    return tensor.untyped_storage()._cdata
+
+
+@contextmanager
+def plain_dispatch() -> Iterator[None]:
+    """Hide the caller's modes, autograd and autocast from a trace, and let ours be seen whatever they had excluded."""
+    excluded = _KeySet(_Key.ADInplaceOrView)
+    for key in ("AutogradFunctionality", "AutogradOther", "AutocastCPU", "AutocastPrivateUse1"):
+        excluded = excluded.add(getattr(_Key, key))
+    with (
+        torch.utils._python_dispatch._disable_current_modes(),
+        torch._C._ForceDispatchKeyGuard(_KeySet(_Key.BackendSelect), excluded),
+        torch._C.DisableTorchFunction(),
+    ):
+        yield
+
+
+def without_autocast() -> Any:
+    return torch._C._ExcludeDispatchKeyGuard(_KeySet(_Key.AutocastPrivateUse1))

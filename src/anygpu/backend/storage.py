@@ -1,0 +1,138 @@
+"""Device memory behind tensors.
+
+Each storage gets an address that is not real: a number of its own in the high bits, and byte offsets in the low 40.
+So `data_ptr()` alone leads to the block, from any view, storage slice or DLPack import. The storage object holds
+the lease, which therefore ends with the last view.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from anygpu.backend import devices
+from anygpu.backend.library import NAME
+from anygpu.backend.private import memory
+from anygpu.runtime.allocator import Block
+from anygpu.runtime.device import Device
+from anygpu.runtime.errors import OutOfDeviceMemory
+
+OFFSET_BITS = 40
+OFFSET_MASK = (1 << OFFSET_BITS) - 1
+#: Real addresses stay below this number, so no other device's tensor is ever taken for one of ours.
+_FIRST_NUMBER = 1 << 17
+
+#: By an address's number: the driver's buffer, the offset in it, the device's index, the block, and whether the
+#: storage was ever resized, which can leave its tensors reaching beyond the block.
+PLACES: dict[int, tuple[Any, int, int, Block, bool]] = {}
+_fresh_numbers = itertools.count(_FIRST_NUMBER)
+_spare_numbers: list[int] = []
+
+
+class Lease:
+    __slots__ = ("device", "number")
+    device: Device
+    number: int
+
+    # The defaults outlive this module's globals when the interpreter exits.
+    def __del__(self, places: Any = PLACES, spare_numbers: Any = _spare_numbers) -> None:
+        self.device.allocator.release(places.pop(self.number)[3])
+        spare_numbers.append(self.number)
+
+
+def out_of_memory(error: OutOfDeviceMemory) -> Exception:
+    return torch.OutOfMemoryError(str(error))
+
+
+def _lease(device: Device, index: int, byte_count: int) -> Lease:
+    try:
+        block = device.allocator.allocate(byte_count)
+    except OutOfDeviceMemory as error:
+        raise out_of_memory(error) from None
+    try:
+        number = _spare_numbers.pop()
+    except IndexError:
+        number = next(_fresh_numbers)
+    PLACES[number] = block.buffer, block.offset, index, block, False
+    lease = Lease()
+    lease.device, lease.number = device, number
+    return lease
+
+
+def span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """How many elements of storage a tensor reaches over."""
+    return 0 if 0 in shape else 1 + sum((extent - 1) * stride for extent, stride in zip(shape, strides, strict=True))
+
+
+class Blueprint:
+    """Makes uninitialised tensors of one layout on one device."""
+
+    __slots__ = ("_byte_count", "_device", "_index", "_make")
+
+    def __init__(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, index: int) -> None:
+        self._device, self._index = devices.opened(index), index
+        if dtype in (torch.float64, torch.complex128) and not self._device.capabilities.float64:
+            raise TypeError(
+                f"{self._device.description.name} has no float64, so anygpu:{index} cannot hold {dtype}; convert the "
+                "tensor with .float() first, or keep it on the CPU"
+            )
+        self._byte_count = span(shape, strides) * dtype.itemsize
+        self._make = memory.tensor_maker(shape, strides, dtype, index)
+
+    def create(self, frame: list[Any]) -> torch.Tensor:
+        """Also appends the tensor's buffer and offset to `frame`."""
+        lease = _lease(self._device, self._index, self._byte_count)
+        tensor = self._make(lease.number << OFFSET_BITS)
+        tensor.untyped_storage().lease = lease  # type: ignore[attr-defined]
+        frame += PLACES[lease.number][:2]
+        return tensor
+
+
+def empty(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: devices.DeviceLike) -> torch.Tensor:
+    return Blueprint(shape, strides, dtype, devices.index_of(device)).create([])
+
+
+def new_storage(byte_count: int, device: torch.device) -> torch.UntypedStorage:
+    if byte_count < 0:
+        raise RuntimeError(f"a storage cannot have {byte_count} bytes")
+    return empty((byte_count,), (1,), torch.uint8, device).untyped_storage()
+
+
+def locate(tensor: torch.Tensor) -> tuple[Device, Block, int]:
+    """The device, the block, and the byte offset in it of a tensor that has elements."""
+    address = tensor.data_ptr()
+    _, _, index, block, _ = PLACES[address >> OFFSET_BITS]
+    check_backed(tensor)
+    return devices.opened(index), block, address & OFFSET_MASK
+
+
+def check_backed(tensor: torch.Tensor) -> None:
+    """A storage can be shrunk under its tensors."""
+    address, needed = tensor.data_ptr(), span(tensor.shape, tensor.stride()) * tensor.itemsize
+    place = PLACES.get(address >> OFFSET_BITS)
+    if needed and (place is None or (address & OFFSET_MASK) + needed > place[3].size):
+        raise RuntimeError("this tensor reaches beyond its storage, which was resized or freed; resize it back first")
+
+
+def resized(storage: torch.UntypedStorage, byte_count: int) -> torch.UntypedStorage:
+    """A storage of `byte_count` with the same content and address, so that existing views follow.
+
+    It is the same object, except on PyTorch 2.11, which cannot change a storage's size.
+    """
+    lease = getattr(storage, "lease", None)
+    if lease is None:
+        raise RuntimeError("Trying to resize storage that is not resizable")
+    index = PLACES[lease.number][2]
+    other = _lease(lease.device, index, byte_count)
+    old, new = PLACES[lease.number][3], PLACES[other.number][3]
+    lease.device.copy(old, new, min(old.size, new.size))
+    # `other` takes the old block with it.
+    PLACES[lease.number], PLACES[other.number] = (*PLACES[other.number][:4], True), PLACES[lease.number]
+    address = lease.number << OFFSET_BITS
+    if not memory.set_storage_size(storage, address, byte_count):
+        storage = memory.storage_at(address, torch.device(NAME, index), byte_count)
+        storage.lease = lease  # type: ignore[attr-defined]
+    return storage

@@ -1,0 +1,140 @@
+"""Copies between the host and a device, and between devices."""
+
+from __future__ import annotations
+
+import ctypes
+from typing import Any
+
+import numpy as np
+import torch
+
+from anygpu.backend import devices, eager, storage
+from anygpu.backend.library import KERNELS, NAME, aten, is_ours, kernel
+from anygpu.backend.lowerings.table import DTYPES
+from anygpu.backend.overlap import is_dense
+from anygpu.backend.private import memory, operators
+
+_copy_on_device = eager.kernel_for(aten.copy_.default)
+_convert_on_device = eager.kernel_for(aten._to_copy.default)
+_generic_to_copy = operators.cpu_kernel(aten._to_copy.default)
+
+
+def _bytes_of(host: torch.Tensor) -> np.ndarray:
+    """The memory that a CPU tensor reaches over. `Tensor.numpy` would forbid resizing it from then on."""
+    length = storage.span(host.shape, host.stride()) * host.itemsize
+    return np.frombuffer((ctypes.c_char * length).from_address(host.data_ptr()), np.uint8)
+
+
+def _like(tensor: torch.Tensor, device: torch.device | str) -> torch.Tensor:
+    """A tensor in which the same bytes mean the same values."""
+    result = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
+    memory.copy_lazy_flags(tensor, result)
+    return result
+
+
+def _same_bytes(first: torch.Tensor, second: torch.Tensor) -> bool:
+    def meaning(tensor: torch.Tensor) -> tuple[Any, ...]:
+        strides = [stride for stride, extent in zip(tensor.stride(), tensor.shape, strict=True) if extent > 1]
+        return tensor.dtype, tensor.shape, strides, tensor.is_conj(), tensor.is_neg()
+
+    return meaning(first) == meaning(second) and is_dense(first)
+
+
+def _as_integers(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory in a type that kernels can move; an element may become several, along a new last dimension."""
+    size = min(tensor.itemsize, 8)
+    bits = torch.empty(0, dtype={1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[size], device=tensor.device)
+    parts = tensor.itemsize // size
+    strides = [stride * parts for stride in tensor.stride()]
+    return bits.set_(tensor.untyped_storage(), int(tensor.storage_offset()) * parts, (*tensor.shape, parts), (*strides, 1))
+
+
+def _move_bits(target: torch.Tensor, source: torch.Tensor) -> None:
+    """A strided copy on one device between tensors of one type, which may be unknown to kernels."""
+    if source.dtype in DTYPES and not (source.is_neg() or target.is_neg()):
+        _copy_on_device(target, source)
+    else:
+        _copy_on_device(_as_integers(target), _as_integers(source))
+
+
+def _dense_like(tensor: torch.Tensor, device: torch.device | str) -> torch.Tensor:
+    result = torch.empty_like(tensor, device=device)
+    memory.copy_lazy_flags(tensor, result)
+    return result
+
+
+def _read(source: torch.Tensor, host: torch.Tensor) -> torch.Tensor:
+    if host.numel():
+        device, block, offset = storage.locate(source)
+        device.read(block, offset, _bytes_of(host))
+    return host
+
+
+def download(source: torch.Tensor) -> torch.Tensor:
+    """A CPU tensor with the same values; with the same strides too, unless that would fetch mostly gaps."""
+    if storage.span(source.shape, source.stride()) > 2 * source.numel():
+        source, sparse = _dense_like(source, source.device), source
+        _move_bits(source, sparse)
+    return _read(source, _like(source, "cpu"))
+
+
+def upload(target: torch.Tensor, host: torch.Tensor) -> None:
+    """`host` is converted and broadcast to fit."""
+    dense = target if is_dense(target) else _dense_like(target, target.device)
+    if not _same_bytes(dense, host):
+        host = _like(dense, "cpu").copy_(host)
+    if dense.numel():
+        device, block, offset = storage.locate(dense)
+        device.write(block, offset, _bytes_of(host))
+    if dense is not target:
+        _move_bits(target, dense)
+
+
+@kernel(aten.copy_.default)
+def copy(target: torch.Tensor, source: Any, non_blocking: bool = False) -> torch.Tensor:
+    if not isinstance(source, torch.Tensor):
+        return target.fill_(source)
+    if target.device == source.device:
+        same_meaning = (target.dtype, target.is_conj(), target.is_neg()) == (source.dtype, source.is_conj(), source.is_neg())
+        if same_meaning and (target.dtype not in DTYPES or target.is_neg()):
+            _move_bits(target, source.expand(target.shape))
+        else:
+            _copy_on_device(target, source)
+    elif is_ours(target):
+        upload(target, download(source) if is_ours(source) else source.cpu())
+    elif target.is_cpu and _same_bytes(target, source):
+        _read(source, target)
+    else:
+        target.copy_(download(source))
+    return target
+
+
+@kernel(aten._copy_from.default)
+def _copy_from(source: torch.Tensor, target: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
+    return copy(target, source)
+
+
+# These keys' fallbacks would resolve the flag with a copy, which comes back here without end.
+KERNELS.update({(aten._copy_from.default, key): torch.library.fallthrough_kernel for key in ("Conjugate", "Negative")})
+
+
+@kernel(aten._to_copy.default)
+def _to_copy(source: torch.Tensor, *, device: Any = None, dtype: Any = None, memory_format: Any = None, **rest: Any) -> Any:
+    """Drops `non_blocking` and `pin_memory`, which ask for an allocator that only C++ can provide."""
+    dtype = dtype or source.dtype
+    if device is not None and device.type == NAME:
+        device = torch.device(NAME, devices.index_of(device))
+    if device in (None, source.device) and dtype in DTYPES and source.dtype in DTYPES:
+        return _convert_on_device(source, dtype=dtype, memory_format=memory_format)
+    return _generic_to_copy(source, dtype=dtype, device=device, memory_format=memory_format, layout=rest.get("layout"))
+
+
+@kernel(aten._pin_memory.default, keys=("CPU",))
+def _pin_memory(tensor: torch.Tensor, device: torch.device | None = None) -> torch.Tensor:
+    """Transfers read ordinary memory, so a plain copy serves."""
+    return tensor.clone()
+
+
+@kernel(aten._local_scalar_dense.default)
+def _item(tensor: torch.Tensor) -> Any:
+    return download(tensor).item()

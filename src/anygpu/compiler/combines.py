@@ -1,0 +1,49 @@
+"""The ways to reduce. As in PyTorch, NaN wins every maximum and minimum, and integers wrap around."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+
+from anygpu.compiler.expressions import Combine
+from anygpu.lang.dtypes import bool_
+from anygpu.lang.values import Value, where
+
+Binary = Callable[[Value, Value], Value]
+
+
+def _arithmetic(operation: Binary, on_bool: Binary) -> Binary:
+    def function(first: Value, second: Value) -> Value:
+        dtype = first.dtype
+        if dtype is bool_:
+            return on_bool(first, second)
+        if dtype.kind == "signed":
+            # Overflow of signed integers is undefined in C.
+            return operation(first.view(dtype.bits), second.view(dtype.bits)).view(dtype)
+        return operation(first, second)
+
+    return function
+
+
+add = _arithmetic(operator.add, operator.or_)
+subtract = _arithmetic(operator.sub, operator.xor)
+multiply = _arithmetic(operator.mul, operator.and_)
+
+
+def _extreme(beats: Binary, on_bool: Binary) -> Binary:
+    def function(first: Value, second: Value) -> Value:
+        if first.dtype is bool_:
+            return on_bool(first, second)
+        wins = beats(second, first)
+        return where(wins | second.differs(second) if first.dtype.is_float else wins, second, first)
+
+    return function
+
+
+larger = _extreme(operator.gt, operator.or_)
+smaller = _extreme(operator.lt, operator.and_)
+
+SUM = Combine(add, lambda dtype: 0)
+PRODUCT = Combine(multiply, lambda dtype: 1)
+MAXIMUM = Combine(larger, lambda dtype: dtype.lowest)
+MINIMUM = Combine(smaller, lambda dtype: dtype.highest)

@@ -1,0 +1,150 @@
+"""Runs instructions in the kernel language, at one point of a kernel's loops."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+
+from anygpu.compiler.instructions import Access, Form, Instruction, Write
+from anygpu.lang.control import when
+from anygpu.lang.dtypes import DType, int64
+from anygpu.lang.memory import Pointer
+from anygpu.lang.values import Int, Value, as_value, fold_lanes, lane_numbers, literal, maximum, minimum, where
+from anygpu.lang.view import is_below
+from anygpu.runtime.errors import BAD_INDEX, ZERO_DIVISOR
+
+
+def _is(step: Int, number: int) -> bool:
+    return isinstance(step, int) and step == number
+
+
+@dataclass(frozen=True)
+class Point:
+    """A vector of `width` elements along one loop, of which the first `count` exist.
+
+    Values that do not change along that loop stay scalars. Lanes beyond `count` hold arbitrary numbers.
+    """
+
+    instructions: tuple[Instruction, ...]
+    index_type: DType
+    #: Whether reading a little beyond a row is cheaper than avoiding it, as it is on CPUs.
+    overreads: bool
+    digits: dict[int, Value] = field(default_factory=dict)
+    vector_loop: int | None = None
+    width: int = 1
+    count: Int = 1
+    values: dict[int, Value] = field(default_factory=dict)
+
+    def inside(self, first_loop: int, digits: Sequence[Value], width: int = 1, count: Int = 1) -> Point:
+        """The point within further loops, with vectors along the last of them if `width` is above one."""
+        added = {first_loop + position: digit.to(self.index_type) for position, digit in enumerate(digits)}
+        point = replace(self, digits=self.digits | added, values=dict(self.values))
+        return replace(point, vector_loop=max(added), width=width, count=count) if width > 1 else point
+
+    def live_lanes(self) -> Value:
+        return as_value(True) if self.width == 1 else self._lanes() < as_value(self.count).to(self.index_type)
+
+    def _in_any_lane(self, condition: Value) -> Value:
+        return condition if condition.width == 1 else fold_lanes(condition & self.live_lanes(), Value.__or__)
+
+    def _lanes(self) -> Value:
+        return lane_numbers(self.width, self.index_type)
+
+    def value(self, number: int) -> Value:
+        if number not in self.values:
+            self.values[number] = self._evaluate(self.instructions[number])
+        return self.values[number]
+
+    def hoist(self, numbers: Iterable[int]) -> None:
+        """Evaluate now whatever these instructions need that stays the same along the row."""
+        pending, seen = list(numbers), set()
+        while pending:
+            number = pending.pop()
+            if number not in seen:
+                seen.add(number)
+                if self.instructions[number].varies:
+                    pending += self.instructions[number].operands
+                else:
+                    self.value(number)
+
+    def _evaluate(self, instruction: Instruction) -> Value:
+        operands = [self.value(number) for number in instruction.operands]
+        match instruction.kind:
+            case "apply":
+                return instruction.detail(*operands)
+            case "constant":
+                return instruction.detail
+            case "position":
+                return self._in_each_lane(instruction.detail)
+            case "load":
+                access, mask = instruction.detail
+                return self._load(access, as_value(True) if mask is None else self.value(mask))
+            case "checked":
+                return self._checked(*operands, *instruction.detail)
+            case "nonzero":
+                with when(self._in_any_lane(operands[0].equals(0))):
+                    instruction.detail[0] = ZERO_DIVISOR
+                return operands[0]
+        raise AssertionError(f"{instruction.kind} gets its value from the kernel")
+
+    def _start(self, form: Form) -> Value:
+        """The form's value in the first lane; a vector only if a computed term is."""
+        total = literal(0, self.index_type)
+        for loop, step in enumerate(form.steps):
+            if not _is(step, 0):
+                total += self.digits[loop] * step
+        for number, step in form.computed:
+            total += self.value(number).to(self.index_type) * step
+        return total + form.constant
+
+    def _vector_step(self, form: Form) -> Int:
+        return 0 if self.vector_loop is None else form.steps[self.vector_loop]
+
+    def _in_each_lane(self, form: Form) -> Value:
+        step = self._vector_step(form)
+        if _is(step, 0):
+            return self._start(form)
+        # Lanes beyond the end repeat the last element, so that any address made from them exists.
+        return self._start(form) + minimum(self._lanes(), as_value(self.count).to(self.index_type) - 1) * step
+
+    def _is_contiguous(self, access: Access, mask: Value) -> bool:
+        uniform = mask.width == 1 and all(self.value(number).width == 1 for number, _ in access.address.computed)
+        return uniform and _is(self._vector_step(access.address), 1)
+
+    def _load(self, access: Access, mask: Value) -> Value:
+        if self._is_contiguous(access, mask) and (access.aligned or self.overreads):
+            return access.buffer.load(where(mask, self._start(access.address), 0), self.width, aligned=access.aligned)
+        if any(self.value(number).width > 1 for number, _ in access.address.computed):
+            mask &= self.live_lanes()
+        elif self.overreads and _is(self._vector_step(access.address), 1):
+            # With one lane inside the tensor, the whole vector is within the allocator's guard.
+            return access.buffer.load(where(self._in_any_lane(mask), self._start(access.address), 0), self.width)
+        return access.buffer.gather(where(mask, self._in_each_lane(access.address), 0))
+
+    def _checked(self, index: Value, size: Value, fault: Pointer, wraps: bool) -> Value:
+        wrapped = where(index < 0, index + size, index) if wraps else index
+        valid = is_below(wrapped, size)
+        with when(self._in_any_lane(~valid)):
+            bad = ~valid & self.live_lanes()
+            fault[0] = BAD_INDEX
+            fault[1] = fold_lanes(where(bad, index, int64.lowest), maximum)
+            fault[2] = size
+        return where(valid, wrapped, -1)
+
+    def write(self, writes: Sequence[Write], shift: Int = 0) -> None:
+        """Everything is read before anything is stored, since a store may overwrite another's input."""
+        if len(writes) == 1 and writes[0].mask is not None and self.value(writes[0].mask).width == 1:
+            with when(self.value(writes[0].mask)):
+                self.inside(0, ()).write([writes[0]._replace(mask=None)], shift)
+            return
+        values = [self.value(write.value) for write in writes]
+        for write, value in zip(writes, values, strict=True):
+            access, mask = write.access, as_value(True) if write.mask is None else self.value(write.mask)
+            value = value.to(access.buffer.dtype.computed_as).spread(self.width)
+            if self._is_contiguous(access, mask):
+                with when(mask):
+                    start = self._start(access.address) + shift
+                    access.buffer.store(start, value, aligned=access.aligned, count=self.count)
+            else:
+                addresses = (self._in_each_lane(access.address) + shift).spread(self.width)
+                access.buffer.scatter(addresses, value, mask & self.live_lanes())

@@ -1,0 +1,324 @@
+"""The loop graph. Tensors are lazy nodes; work becomes a step only when its result must lie in memory.
+
+A node that is not in memory is computed anew inside each step that uses it. That alone fuses element-wise work and
+indexing into their consumers; `fusion` then joins steps.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from anygpu.compiler.combines import SUM, multiply
+from anygpu.compiler.expressions import Apply, Combine, Constant, Expr, Load, Reduce, Storage, Sums, cast
+from anygpu.compiler.index import (
+    Affine,
+    Index,
+    Shape,
+    Var,
+    coalesce,
+    coordinates,
+    dense_strides,
+    dot,
+    in_memory_order,
+    index_of,
+    variables,
+    volume,
+)
+from anygpu.compiler.steps import Loop, Operand, Product, Step, Store
+from anygpu.kernels import matmul
+from anygpu.lang.arguments import Late
+from anygpu.lang.capabilities import Capabilities
+from anygpu.lang.dtypes import DType, Number
+from anygpu.lang.values import Value
+from anygpu.tuning import loops as loop_tuning
+from anygpu.tuning import matmul as matmul_tuning
+
+#: The cost of a division or a transcendental function, where an addition or a load costs one.
+EXPENSIVE = 8
+#: Beyond this a node goes to memory, which bounds a kernel's size and its number of arguments.
+_LARGEST_COST = 160
+_MOST_STORAGES = 6
+#: Vectors run across the rows of a reduction whose columns come in shorter runs than this.
+_SHORTEST_RUN = 8
+
+
+class Placement(NamedTuple):
+    """Where a node's elements lie, and how often that storage had been overwritten when they did."""
+
+    storage: Storage
+    offset: int
+    strides: Shape
+    version: int = 0
+
+    def address(self, index: Sequence[Affine]) -> Affine:
+        return dot(index, self.strides, self.offset)
+
+
+class Node:
+    """A tensor of `graph`. `strides` is the layout that it takes if it goes to memory."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        shape: Sequence[int],
+        dtype: DType,
+        compute: Callable[[Index], Expr] | Placement,
+        sources: Sequence[Node] = (),
+        cost: int = 0,
+    ) -> None:
+        self.serial = next(graph.serials)
+        self.graph, self.shape, self.dtype = graph, tuple(shape), dtype
+        self.placement = compute if isinstance(compute, Placement) else None
+        self.strides = self.placement.strides if self.placement else dense_strides(shape)
+        self._compute = compute
+        self._sources, self._cost = sources, cost
+        self._values: dict[Index, Expr] = {}
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def weight(self) -> tuple[int, int]:
+        """What computing one element costs, and how many storages that reads."""
+        seen, stack, cost, storages = {self}, [self], 0, set()
+        while stack:
+            node = stack.pop()
+            if node.placement:
+                storages.add(node.placement.storage)
+                continue
+            cost += node._cost
+            stack += [source for source in node._sources if source not in seen]
+            seen.update(node._sources)
+        return cost + len(storages), len(storages)
+
+    def at(self, index: Sequence[Affine], mask: Expr | None = None) -> Expr:
+        """One element. With a mask the index may be out of range where that fails, so the node goes to memory."""
+        if mask or self.placement:
+            placement = self.graph.realize(self)
+            return Load(placement.storage, placement.address(index), mask)
+        index = tuple(index)
+        if index not in self._values:
+            assert not isinstance(self._compute, Placement)
+            self._values[index] = self._compute(index)
+        return self._values[index]
+
+
+class Graph:
+    def __init__(self, capabilities: Capabilities) -> None:
+        self.capabilities = capabilities
+        self.steps: list[Step] = []
+        self.serials = itertools.count()
+        self._snapshots: dict[tuple[Storage, int], Storage] = {}
+
+    def placed(self, storage: Storage, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> Node:
+        return Node(self, shape, storage.dtype, Placement(storage, offset, tuple(strides), len(storage.overwritten_by)))
+
+    def empty(self, shape: Sequence[int], dtype: DType, strides: Sequence[int] | None = None) -> Node:
+        strides = dense_strides(shape) if strides is None else strides
+        reach = sum((extent - 1) * stride for extent, stride in zip(shape, strides, strict=True))
+        return self.placed(Storage(dtype, 0 if 0 in shape else 1 + reach), shape, strides)
+
+    def constant(self, number: Number | Late, dtype: DType, shape: Sequence[int] = ()) -> Node:
+        value = cast(Constant(number, dtype.computed_as), dtype)
+        return Node(self, shape, dtype, lambda index: value)
+
+    def reindex(self, node: Node, shape: Sequence[int], source_index: Callable[[Index], Sequence[Affine]]) -> Node:
+        if math.prod(shape) > node.size > 1 and node.weight()[0] >= EXPENSIVE:
+            self.realize(node)
+        return Node(self, shape, node.dtype, lambda index: node.at(source_index(index)), [node])
+
+    def broadcast(self, node: Node, shape: Sequence[int]) -> Node:
+        if node.shape == tuple(shape):
+            return node
+
+        def source_index(index: Index) -> list[Affine]:
+            trailing = zip(index[len(shape) - node.rank :], node.shape, strict=True)
+            return [entry if extent > 1 else Affine() for entry, extent in trailing]
+
+        return self.reindex(node, shape, source_index)
+
+    def map(self, function: Callable[..., Value], dtype: DType, *nodes: Node, cost: int = 1) -> Node:
+        """Element by element, with broadcasting."""
+        rank = max(node.rank for node in nodes)
+        extents = zip(*((1,) * (rank - node.rank) + node.shape for node in nodes), strict=True)
+        shape = [0 if 0 in along else max(along) for along in extents]
+        for node in nodes:
+            weight, storages = node.weight()
+            if weight > _LARGEST_COST or storages > _MOST_STORAGES:
+                self.realize(node)
+        operands = [self.broadcast(node, shape) for node in nodes]
+        return Node(
+            self, shape, dtype, lambda index: Apply(function, dtype, *(n.at(index) for n in operands)), operands, cost
+        )
+
+    def cast(self, node: Node, dtype: DType) -> Node:
+        if node.dtype is dtype:
+            return node
+        result = Node(self, node.shape, dtype, lambda index: cast(node.at(index), dtype), [node])
+        result.strides = dense_strides(node.shape, node.strides)
+        return result
+
+    def view(self, base: Node, shape: Shape, strides: Shape, offset: int) -> Node:
+        """What lies at these strides in the memory that `base` has, or would have."""
+        if base.placement is None and 0 not in shape:
+            if (shape, strides, offset) == (base.shape, base.strides, 0):
+                return base
+            origin = coordinates(offset, base.shape, base.strides)
+            moves = [coordinates(stride, base.shape, base.strides) for stride in strides]
+
+            def base_index(index: Index) -> list[Affine]:
+                return [dot(index, [move[dim] for move in moves], start) for dim, start in enumerate(origin)]
+
+            # A view that runs across a boundary of the base's dimensions would need divisions.
+            corner = zip(base_index(index_of(variables(shape))), base.shape, strict=True)
+            if all(entry.stays_below(extent) for entry, extent in corner):
+                result = self.reindex(base, shape, base_index)
+                result.strides = dense_strides(shape, strides)
+                return result
+        placement = self.realize(base)
+        return self.placed(placement.storage, shape, strides, placement.offset + offset)
+
+    def realize(self, node: Node) -> Placement:
+        """Put the node in memory. One that was read before its storage was overwritten gets a copy from then."""
+        if node.placement is None:
+            target = self.empty(node.shape, node.dtype, node.strides)
+            self.write(target, node, overwrites=False)
+            node.placement = target.placement
+        assert node.placement is not None
+        storage, version = node.placement.storage, node.placement.version
+        if version < len(storage.overwritten_by):
+            node.placement = node.placement._replace(storage=self._snapshot(storage, version), version=0)
+        return node.placement
+
+    def _snapshot(self, storage: Storage, version: int) -> Storage:
+        if (storage, version) not in self._snapshots:
+            copy = self._snapshots[storage, version] = Storage(storage.dtype, storage.length)
+            element = Var(storage.length)
+            address = Affine.of(element)
+            step = Loop(store=Store(copy, address, Load(storage, address)), rows=in_memory_order([element], address))
+            self.steps.insert(next(i for i, s in enumerate(self.steps) if s is storage.overwritten_by[version]), step)
+        return self._snapshots[storage, version]
+
+    def add(self, step: Step) -> None:
+        self.steps.append(step)
+        if step.overwrites:
+            step.store.storage.overwritten_by.append(step)
+
+    def write(self, target: Node, value: Node, *, overwrites: bool = True) -> None:
+        """Store `value` where the placed node `target` lies."""
+        assert target.placement is not None
+        if target.size == 0:
+            return
+        value = self.broadcast(self.cast(value, target.dtype), target.shape)
+        rows = variables(target.shape)
+        storage, address = target.placement.storage, target.placement.address(index_of(rows))
+        store = Store(storage, address, value.at(index_of(rows)))
+        step = Loop(store=store, rows=in_memory_order(rows, address), overwrites=overwrites)
+        if any(load.storage is storage and load.form != address for load in step.loads):
+            # Work-items would read what others write.
+            self.write(target, self.copy(value), overwrites=overwrites)
+        else:
+            self.add(step)
+
+    def copy(self, node: Node) -> Node:
+        """The node's present value, in memory of its own."""
+        result = self.empty(node.shape, node.dtype, dense_strides(node.shape, node.strides))
+        self.write(result, node, overwrites=False)
+        return result
+
+    def reduce(self, combine: Combine, node: Node, dims: Sequence[int], *, keepdim: bool = True) -> Node:
+        """Half precision is combined as float32, and the result stays so."""
+        dtype = node.dtype.computed_as
+        kept = [dim for dim in range(node.rank) if keepdim or dim not in dims]
+        shape = [1 if dim in dims else node.shape[dim] for dim in kept]
+        if node.size == 0:
+            return self.constant(combine.identity(dtype), dtype, shape)
+        loop_variables = variables(node.shape)
+        body = cast(node.at(index_of(loop_variables)), dtype)
+        result = self.empty(shape, dtype, dense_strides(shape, [node.strides[dim] for dim in kept]))
+        assert result.placement is not None
+        address = result.placement.address([Affine() if dim in dims else Affine.of(loop_variables[dim]) for dim in kept])
+        rows = [variable for dim, variable in enumerate(loop_variables) if dim not in dims]
+        columns = [loop_variables[dim] for dim in dims]
+        self._reduce(combine, body, rows, columns, lambda total: Store(result.placement.storage, address, total))
+        return result
+
+    def _reduce(
+        self, combine: Combine, body: Expr, rows: Sequence[Var], columns: Sequence[Var], finish: Callable[[Expr], Store]
+    ) -> None:
+        store = finish(Reduce(combine, body))
+
+        def coverage(load: Load) -> int:
+            return volume(variable for variable in (*rows, *columns) if load.form.coefficient(variable))
+
+        # The largest read decides the order of the loops, and which way vectors run.
+        largest = max(Step(store=store._replace(value=body)).loads, key=coverage, default=None)
+        order = in_memory_order((*rows, *columns), largest.form if largest else store.address)
+        ordered_rows, ordered_columns = (tuple(v for v in order if v in group) for group in (rows, columns))
+        if not ordered_columns:
+            self.add(Loop(store=finish(body), rows=ordered_rows))
+            return
+        run = coalesce(ordered_columns, [largest.form] if largest else [])[-1][1]
+        along_columns = order[-1] in columns and (run >= _SHORTEST_RUN or not ordered_rows)
+        splits = loop_tuning.splits(volume(rows), volume(columns), along_columns, self.capabilities)
+        if splits > 1:
+            part = Var(splits)
+            partial = self._partial_results(part, ordered_rows, body.dtype)
+            own_part = partial.form - Affine.of(part) * volume(rows)
+            store = Store(partial.storage, own_part, Reduce(combine, body))
+        self.add(Loop(store=store, rows=ordered_rows, columns=ordered_columns, along_columns=along_columns, splits=splits))
+        if splits > 1:
+            self._reduce(combine, partial, ordered_rows, [part], finish)
+
+    @staticmethod
+    def _partial_results(part: Var, rows: Sequence[Var], dtype: DType) -> Load:
+        loop_variables = (part, *rows)
+        strides = dense_strides([variable.extent for variable in loop_variables])
+        return Load(Storage(dtype, volume(loop_variables)), dot(index_of(loop_variables), strides))
+
+    def product(
+        self,
+        a: Operand,
+        b: Operand,
+        *,
+        batch: Sequence[Var],
+        rows: Sequence[Var],
+        columns: Sequence[Var],
+        depth: Sequence[Var],
+        finish: Callable[[Expr], Store],
+    ) -> None:
+        """Sum a · b over `depth`. `finish` makes the store from the sums, which are float32 for half precision."""
+        dtype = a.storage.dtype.computed_as
+        if volume((*batch, *rows, *columns)) == 0:
+            return
+        store = finish(Sums(dtype) if volume(depth) else Constant(0, dtype))
+        order = in_memory_order((*batch, *rows, *columns), store.address)
+        if volume(depth) == 0:
+            self.add(Loop(store=store, rows=order))
+            return
+        batch, rows, columns = (tuple(v for v in order if v in group) for group in (batch, rows, columns))
+        if not (rows and columns and dtype.is_float):
+            # No element is used twice, or no matrix kernel has the type: a reduction serves.
+            self._reduce(SUM, Apply(multiply, dtype, a.element(), b.element()), order, depth, finish)
+            return
+        if rows[-1] is order[-1]:
+            # Kernels store vectors along the columns.
+            a, b, rows, columns = b, a, columns, rows
+        shape = matmul.Shape(*map(volume, (batch, rows, columns, depth)))
+        schedule, blocks = matmul_tuning.choose(shape, a.storage.dtype, self.capabilities)
+        split = Var(blocks.splits(shape))
+        if split.extent > 1:
+            partial = self._partial_results(split, (*batch, *rows, *columns), dtype)
+            store = Store(partial.storage, partial.form, Sums(dtype))
+        depth = tuple(variable for variable in depth if variable.extent > 1)
+        axes = {"batch": batch, "rows": rows, "columns": columns, "depth": depth}
+        self.add(Product(store=store, split=split, a=a, b=b, shape=shape, schedule=schedule, blocks=blocks, **axes))
+        if split.extent > 1:
+            self._reduce(SUM, partial, order, [split], finish)

@@ -1,0 +1,204 @@
+"""Flattens a kernel's expressions into instructions in which every size, stride and constant is a parameter.
+
+Equal work is numbered once, and a load of what the kernel itself stores takes the value directly.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+from anygpu.compiler import expressions as ex
+from anygpu.compiler.expressions import Storage
+from anygpu.compiler.index import Affine, Term, Var
+from anygpu.compiler.steps import Store
+from anygpu.lang.arguments import Buffer, Parameter, stride_argument
+from anygpu.lang.dtypes import DType, int32, int64
+from anygpu.lang.values import Int
+
+#: The handle of the memory where kernels report a bad index.
+FAULT = "fault"
+
+
+def index_type(largest: int) -> DType:
+    """32 bits where they suffice, with room for a loop's last step beyond its end."""
+    return int32 if largest < (1 << 31) - (1 << 24) else int64
+
+
+class Form(NamedTuple):
+    """constant + the sum of step · digit over the loops + the sum of step · value over `computed` instructions."""
+
+    steps: tuple[Int, ...]
+    computed: tuple[tuple[int, Int], ...]
+    constant: Int
+
+
+class Access(NamedTuple):
+    buffer: Buffer
+    address: Form
+    #: Whether a vector that starts at any of its addresses is aligned.
+    aligned: bool
+
+
+class Instruction(NamedTuple):
+    kind: Literal["apply", "constant", "position", "load", "checked", "nonzero", "reduce", "scan", "sums"]
+    dtype: DType
+    operands: tuple[int, ...]
+    detail: Any
+    #: Whether it changes along a row.
+    varies: bool
+
+
+class Write(NamedTuple):
+    access: Access
+    value: int
+    mask: int | None
+
+
+class _Number(Term):
+    """An instruction's result, as a term of an address."""
+
+    def __init__(self, number: int) -> None:
+        self.serial = -1 - number
+        self.number = number
+
+
+class _Place(NamedTuple):
+    storage: Storage
+    address: Affine
+
+
+class Flattener:
+    """Used in two stages: `add_store` for all stores, then, once the loops are settled, `finish`."""
+
+    def __init__(self, columns: Sequence[Var] = ()) -> None:
+        self._columns = set(columns)
+        self._instructions: list[Instruction] = []
+        self._terms: list[_Number] = []
+        self._numbers: dict[Hashable, int] = {}
+        self._stored: dict[_Place, int] = {}
+        self._writes: list[tuple[_Place, int, int | None]] = []
+
+    def _number(self, key: Hashable, instruction: Instruction) -> int:
+        if key not in self._numbers:
+            self._numbers[key] = len(self._instructions)
+            self._terms.append(_Number(len(self._instructions)))
+            self._instructions.append(instruction)
+        return self._numbers[key]
+
+    def _form(self, form: Affine, names: Mapping[Var, Var], known: Mapping[Any, int]) -> Affine:
+        terms = ((t if isinstance(t, Var) else self._terms[known[t]], factor) for t, factor in form.renamed(names).terms)
+        return Affine.sum(terms, form.constant)
+
+    def _flatten(self, expr: ex.Expr, names: Mapping[Var, Var], known: Mapping[ex.Expr, int], columns: Hashable) -> int:
+        operands = tuple(known[operand] for operand in expr.inputs)
+        varies = any(self._instructions[operand].varies for operand in operands)
+        kind: Any
+        identity: Hashable = None
+        match expr:
+            case ex.Position():
+                form = self._form(expr.form, names, known)
+                varies |= any(term in self._columns for term, _ in form.terms)
+                kind, detail = "position", form
+                if isinstance(expr, ex.Load):
+                    kind, detail = "load", (_Place(expr.storage, form), known[expr.mask] if expr.mask else None)
+                    if detail[0] in self._stored:
+                        return self._stored[detail[0]]
+            case ex.Apply():
+                kind, detail = "apply", expr.function
+            case ex.Constant():
+                # Two constants that happen to be equal must not make another program than two that differ.
+                kind, detail, identity = "constant", expr.number, expr
+            case ex.Checked():
+                kind, detail = "checked", expr.wraps
+            case ex.NonZero():
+                kind, detail = "nonzero", None
+            case ex.Reduce():
+                kind, detail, identity, varies = "scan" if expr.running else "reduce", expr.combine, columns, expr.running
+            case _:
+                kind, detail = "sums", None
+        key = kind, expr.dtype, operands, None if kind == "constant" else detail, identity
+        return self._number(key, Instruction(kind, expr.dtype, operands, detail, varies))
+
+    def add_store(self, store: Store, names: Mapping[Var, Var], columns: Hashable, *, kept: bool) -> list[int]:
+        """Returns the store's reductions and scans. A store that is not `kept` only serves later loads."""
+        known: dict[ex.Expr, int] = {}
+        totals = []
+        for expr in ex.walk(*store.roots):
+            known[expr] = self._flatten(expr, names, known, columns)
+            if isinstance(expr, ex.Reduce):
+                totals.append(known[expr])
+        place, value = _Place(store.storage, self._form(store.address, names, known)), known[store.value]
+        self._stored[place] = value
+        if kept:
+            last = self._instructions[value]
+            if last.dtype.is_half and last.detail == ex.Cast(last.dtype):
+                source = last.operands[0]
+                # The store itself rounds.
+                value = source if self._instructions[source].dtype.computed_as is last.dtype.computed_as else value
+            self._writes.append((place, value, known[store.mask] if store.mask else None))
+        return totals
+
+    @property
+    def write_count(self) -> int:
+        return len(self._writes)
+
+    @property
+    def places(self) -> list[_Place]:
+        loads = [instruction.detail[0] for instruction in self._instructions if instruction.kind == "load"]
+        return loads + [place for place, _, _ in self._writes]
+
+    @property
+    def forms(self) -> list[Affine]:
+        positions = [instruction.detail for instruction in self._instructions if instruction.kind == "position"]
+        return positions + [place.address for place in self.places]
+
+    def largest_index(self) -> int:
+        def reach(form: Affine) -> int:
+            return abs(form.constant) + sum(abs(f) * term.extent for term, f in form.terms if isinstance(term, Var))
+
+        return max([0, *map(reach, self.forms), *(place.storage.length for place in self.places)])
+
+    def finish(
+        self, loops: Sequence[Var], vector_loops: Sequence[Var], width: int, dtype: DType, *, uses_alignment: bool
+    ) -> tuple[tuple[Instruction, ...], tuple[Write, ...]]:
+        """`loops` names each digit of the kernel's loops, and `vector_loops` those along which vectors run."""
+        buffers: dict[Storage, Buffer] = {}
+        shared_steps: dict[tuple[int, ...], tuple[Int, ...]] = {}
+
+        def to_form(form: Affine) -> Form:
+            steps = tuple(map(form.coefficient, loops))
+            if steps not in shared_steps:
+                shared_steps[steps] = tuple(stride_argument(step, dtype) for step in steps)
+            computed = tuple((t.number, stride_argument(f, dtype)) for t, f in form.terms if isinstance(t, _Number))
+            return Form(shared_steps[steps], computed, Parameter(form.constant, dtype, "start"))
+
+        def to_access(place: _Place) -> Access:
+            storage, address = place
+            if storage not in buffers:
+                buffers[storage] = Buffer(storage, storage.dtype)
+            steps = [*map(address.coefficient, (v for v in loops if v not in vector_loops)), address.constant]
+            steps += [factor for term, factor in address.terms if isinstance(term, _Number)]
+            aligned = (
+                uses_alignment
+                and any(address.coefficient(variable) == 1 for variable in vector_loops)
+                and storage.alignment >= min(width * storage.dtype.size, 16)
+                and all(step % width == 0 for step in steps)
+            )
+            return Access(buffers[storage], to_form(address), aligned)
+
+        fault = Buffer(FAULT, int64, "fault")
+        converters = {
+            "constant": lambda instruction: Parameter(instruction.detail, instruction.dtype, "constant"),
+            "position": lambda instruction: to_form(instruction.detail),
+            "load": lambda instruction: (to_access(instruction.detail[0]), instruction.detail[1]),
+            "checked": lambda instruction: (fault, instruction.detail),
+            "nonzero": lambda instruction: fault,
+        }
+        instructions = tuple(
+            instruction._replace(detail=converters[instruction.kind](instruction))
+            if instruction.kind in converters
+            else instruction
+            for instruction in self._instructions
+        )
+        return instructions, tuple(Write(to_access(place), value, mask) for place, value, mask in self._writes)

@@ -1,0 +1,93 @@
+"""The matmul schedule for CPUs: one work-item, packed panels, and a block of vector registers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from anygpu.kernels.matmul import Block, Blocks, Grid, Output, Shape
+from anygpu.lang.atoms.atom import fma
+from anygpu.lang.control import Variable, loop, otherwise, when
+from anygpu.lang.dtypes import DType
+from anygpu.lang.layout import Factor, Layout
+from anygpu.lang.memory import array
+from anygpu.lang.streams.packed import packed_stream, padded_pitch
+from anygpu.lang.tile import RegisterTile, Tile
+from anygpu.lang.view import View
+
+
+@dataclass(frozen=True)
+class CpuSchedule:
+    #: Elements in a vector register.
+    width: int
+    #: The block that stays in registers: rows, by vectors in a row.
+    register_rows: int
+    register_vectors: int
+    #: The largest block of one work-item, and the depth of a packed panel. Smaller blocks use the same program.
+    most_rows: int
+    most_columns: int
+    panel_depth: int
+
+    def __post_init__(self) -> None:
+        if self.most_rows % self.register_rows or self.most_columns % self.register_columns:
+            raise ValueError("the largest block must hold a whole number of register blocks")
+
+    @property
+    def register_columns(self) -> int:
+        return self.register_vectors * self.width
+
+    @property
+    def group_size(self) -> int:
+        return 1
+
+    def grid(self, shape: Shape, blocks: Blocks) -> Grid:
+        return Grid.of(shape, blocks, baked=False, band=1)
+
+    def accumulator(self, block: Block, dtype: DType) -> _PanelSums:
+        return _PanelSums(self, block, dtype)
+
+    def stream(self, a: View, b: View, block: Block) -> Iterator[tuple[Tile, Tile]]:
+        # Equal panels: a short last one would cost a whole pass over the sums.
+        length = block.depth.length
+        panels = (length + (self.panel_depth - 1)) // self.panel_depth
+        step = ((length + panels - 1) // panels + (self.width - 1)) & -self.width
+        most = self.most_rows, self.most_columns, self.panel_depth
+        return packed_stream(a, b, block.rows, block.columns, block.depth, most=most, step=step, width=self.width)
+
+
+class _PanelSums:
+    """A block's sums, in private memory. Each panel is summed from zero and then added, which also limits error."""
+
+    def __init__(self, schedule: CpuSchedule, block: Block, dtype: DType) -> None:
+        self._schedule, self._block, self._dtype = schedule, block, dtype
+        self._pitch = padded_pitch(schedule.most_columns, schedule.width)
+        self._sums = array("private", dtype, schedule.most_rows * self._pitch, "sums")
+        self._is_empty = Variable(True, "is_empty")
+
+    def add_product(self, a: Tile, b: Tile) -> None:
+        schedule, width = self._schedule, self._schedule.width
+        grid = Layout(elements=(Factor(schedule.register_vectors, columns=1), Factor(schedule.register_rows, rows=1)))
+        # Columns outermost: their slice of `b` stays in the first-level cache while `a` streams past.
+        for column in loop(0, self._block.columns.length, schedule.register_columns, name="column"):
+            for row in loop(0, self._block.rows.length, schedule.register_rows, name="row"):
+                product = RegisterTile(fma(self._dtype, 1, width), grid, self._dtype, unroll=2)
+                product.add_product(a.at(row, 0), b.at(column, 0))
+                corner = self._sums + (row * self._pitch + column)
+                places = [down * self._pitch + across for down, across in product.layout.register_offsets()]
+                with when(self._is_empty.get()):
+                    for place, register in zip(places, product.registers, strict=True):
+                        corner.store(place, register.get(), aligned=True)
+                with otherwise():
+                    for place, register in zip(places, product.registers, strict=True):
+                        corner.store(place, corner.load(place, width, aligned=True) + register.get(), aligned=True)
+        self._is_empty.set(False)
+
+    def write(self, output: Output) -> None:
+        block, width = self._block, self._schedule.width
+        batch_digits = output.batch.digits(block.batch)
+        for run in output.columns.runs(*block.columns):
+            for row in loop(*block.rows, name="row"):
+                line = self._sums + ((row - block.rows.start) * self._pitch + (run.base - block.columns.start))
+                digits = [block.split, *batch_digits, *output.rows.digits(row), *run.outer_digits]
+                for column in loop(run.first, run.stop, width, name="column"):
+                    output.epilogue([*digits, column], line.load(column, width), run.stop - column)

@@ -1,0 +1,55 @@
+"""Counter-based random numbers: an element's bits depend only on a key and the element's number.
+
+So results do not depend on the schedule, and a random operator fuses like any other element-wise one.
+"""
+
+from __future__ import annotations
+
+import math
+
+from anygpu.lang.dtypes import DType, float32, float64, uint32, uint64
+from anygpu.lang.values import Value, call
+
+_MULTIPLIER = 0xD256D193
+_KEY_INCREMENT = 0x9E3779B9
+
+
+def philox(low: Value, high: Value, key: Value) -> tuple[Value, Value]:
+    """Philox-2x32-10, of Salmon, Moraes, Dror and Shaw, "Parallel random numbers: as easy as 1, 2, 3" (2011)."""
+    for _ in range(10):
+        low, high = call("mul_hi", low, _MULTIPLIER) ^ key ^ high, low * _MULTIPLIER
+        key += _KEY_INCREMENT
+    return low, high
+
+
+def _words(number: Value, seed: Value) -> tuple[Value, Value]:
+    """Half of the 64-bit seed is the key, and the other half picks a stretch of the counter."""
+    high = (seed >> 32).to(uint32)
+    if number.dtype.size == 8:
+        high += (number >> 32).to(uint32)
+    return philox(number.to(uint32), high, seed.to(uint32))
+
+
+def random_bits(number: Value, seed: Value) -> Value:
+    first, second = _words(number, seed)
+    return first.to(uint64) << 32 | second.to(uint64)
+
+
+def _unit(word: Value) -> Value:
+    return (word >> 8).to(float32) * 2.0**-24
+
+
+def uniform(number: Value, seed: Value, dtype: DType) -> Value:
+    """From 0 up to, but never, 1."""
+    if dtype is float64:
+        return (random_bits(number, seed) >> 11).to(float64) * 2.0**-53
+    return _unit(_words(number, seed)[0])
+
+
+def normal(number: Value, seed: Value, dtype: DType) -> Value:
+    """By the Box-Muller transform."""
+    if dtype is float64:
+        radial, angular = uniform(number, seed, dtype), uniform(number, ~seed, dtype)
+    else:
+        radial, angular = map(_unit, _words(number, seed))
+    return call("sqrt", -2 * call("log", 1 - radial)) * call("cos", 2 * math.pi * angular)

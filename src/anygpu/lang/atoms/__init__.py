@@ -1,0 +1,1 @@
+"""Matrix instructions as data, each beside a plain twin that any device can run."""

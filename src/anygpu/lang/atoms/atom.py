@@ -1,0 +1,59 @@
+"""The record of one matrix instruction, and the instruction that every device has."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from anygpu.lang.control import Variable
+from anygpu.lang.dtypes import DType
+from anygpu.lang.layout import Factor, Layout
+from anygpu.lang.tile import Tile
+from anygpu.lang.values import Value, multiply_add
+
+Issue = Callable[[Sequence[Value], Sequence[Value], Sequence[Variable]], None]
+
+
+@dataclass(frozen=True)
+class Atom:
+    """c += a · bᵀ, by as many lanes as the layouts name. `a` maps to (m, k), `b` to (n, k), `c` to (m, n)."""
+
+    name: str
+    #: What operand tiles hold. Half precision is held as its bits.
+    operand: DType
+    a: Layout
+    b: Layout
+    c: Layout
+    issue: Issue
+    #: Reads one lane's registers of an operand.
+    load: Callable[[Tile, Layout], list[Value]] = Tile.load
+
+    def __post_init__(self) -> None:
+        (m, k), (n, b_depth) = self.a.shape, self.b.shape
+        if b_depth != k or self.c.shape != (m, n):
+            raise ValueError(f"{self.name}: {self.a.shape} times {self.b.shape} transposed is not {self.c.shape}")
+        if not self.a.lane_count == self.b.lane_count == self.c.lane_count:
+            raise ValueError(f"{self.name}: its layouts disagree on the number of lanes")
+
+    @property
+    def depth(self) -> int:
+        return self.a.shape[1]
+
+
+def _outer_product(a: Sequence[Value], b: Sequence[Value], c: Sequence[Variable]) -> None:
+    for row, total in enumerate(c):
+        total.set(multiply_add(a[0][row], b[0], total.get()))
+
+
+@functools.cache
+def fma(dtype: DType, rows: int, columns: int) -> Atom:
+    """One lane adds the outer product of two vectors."""
+    return Atom(
+        name=f"fma.{rows}x{columns}.{dtype}",
+        operand=dtype,
+        a=Layout(elements=(Factor(rows, rows=1),), width=rows),
+        b=Layout(elements=(Factor(columns, rows=1),), width=columns),
+        c=Layout(elements=(Factor(columns, columns=1), Factor(rows, rows=1)), width=columns),
+        issue=_outer_product,
+    )

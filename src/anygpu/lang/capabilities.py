@@ -1,0 +1,27 @@
+"""What a device can do. Kernels and schedules ask this record, never a vendor's name."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    """The defaults are the floor that every supported driver offers."""
+
+    compute_units: int = 1
+    #: Whether a workgroup's work-items run side by side, as on GPUs. CPUs get one work-item a group.
+    parallel_groups: bool = True
+    #: The size of a CPU's vector registers.
+    vector_bytes: int = 16
+    group_size: int = 256
+    local_bytes: int = 32 << 10
+    private_bytes: int = 4 << 10
+    argument_bytes: int = 1024
+    buffer_bytes: int = 1 << 30
+    memory_bytes: int = 1 << 30
+    float64: bool = False
+    #: Names of the special instructions in `anygpu.lang.atoms` that kernels may use.
+    instructions: frozenset[str] = frozenset()
+    #: Whether those instructions are replaced by their plain twins.
+    emulated: bool = False

@@ -1,0 +1,72 @@
+"""Element types. float16 and bfloat16 exist only in memory: kernels compute on them as float32."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+Number = bool | int | float
+
+
+@dataclass(frozen=True, eq=False)
+class DType:
+    name: str
+    kind: Literal["bool", "signed", "unsigned", "float"]
+    size: int
+
+    def __repr__(self) -> str:
+        return self.name
+
+    @property
+    def is_float(self) -> bool:
+        return self.kind == "float"
+
+    @property
+    def is_half(self) -> bool:
+        return self.is_float and self.size == 2
+
+    @property
+    def computed_as(self) -> DType:
+        return float32 if self.is_half else self
+
+    @property
+    def bits(self) -> DType:
+        """The unsigned type of the same size."""
+        return {1: uint8, 2: uint16, 4: uint32, 8: uint64}[self.size]
+
+    @property
+    def lowest(self) -> Number:
+        if self.is_float:
+            return float("-inf")
+        return -(1 << (8 * self.size - 1)) if self.kind == "signed" else 0
+
+    @property
+    def highest(self) -> Number:
+        if self.is_float:
+            return float("inf")
+        return 1 if self.kind == "bool" else self.lowest + (1 << 8 * self.size) - 1
+
+    def convert(self, number: Number) -> Number:
+        """The Python number that this type holds for `number`; integers wrap around."""
+        if self.is_float:
+            return float(number)
+        if self.kind == "bool":
+            return bool(number)
+        return (int(number) - self.lowest) % (1 << 8 * self.size) + self.lowest
+
+
+bool_ = DType("bool", "bool", 1)
+int8 = DType("int8", "signed", 1)
+int16 = DType("int16", "signed", 2)
+int32 = DType("int32", "signed", 4)
+int64 = DType("int64", "signed", 8)
+uint8 = DType("uint8", "unsigned", 1)
+uint16 = DType("uint16", "unsigned", 2)
+uint32 = DType("uint32", "unsigned", 4)
+uint64 = DType("uint64", "unsigned", 8)
+float16 = DType("float16", "float", 2)
+bfloat16 = DType("bfloat16", "float", 2)
+float32 = DType("float32", "float", 4)
+float64 = DType("float64", "float", 8)
+
+ALL = (bool_, int8, int16, int32, int64, uint8, uint16, uint32, uint64, float16, bfloat16, float32, float64)

@@ -1,0 +1,157 @@
+"""The typed statements that tracing records and the printer turns into C."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Literal
+
+from anygpu.lang.dtypes import DType, Number
+
+Space = Literal["global", "local", "private"]
+
+
+class KernelError(Exception):
+    """A kernel breaks a rule of the language or a limit of its device."""
+
+
+@dataclass(eq=False)
+class Block:
+    statements: list[Statement] = field(default_factory=list)
+    is_open: bool = True
+
+
+class Symbol:
+    """Something that a statement can name: `width` elements of `dtype`, or a pointer into `space`."""
+
+    space: Space | None = None
+    literal: Number | None = None
+    block: Block | None = None
+
+    def __init__(self, dtype: DType, width: int = 1, name: str = "t") -> None:
+        self.dtype = dtype
+        self.width = width
+        self.name = name
+
+
+@dataclass(eq=False)
+class Let:
+    result: Symbol
+    operation: str
+    operands: tuple[Symbol, ...]
+    detail: object = None
+    mutable: bool = False
+
+
+@dataclass(eq=False)
+class Assign:
+    variable: Symbol
+    value: Symbol
+
+
+@dataclass(eq=False)
+class Array:
+    pointer: Symbol
+    length: int
+    alignment: int
+
+
+@dataclass(eq=False)
+class Store:
+    pointer: Symbol
+    index: Symbol
+    value: Symbol
+    aligned: bool
+
+
+@dataclass(eq=False)
+class For:
+    counter: Symbol
+    start: Symbol
+    stop: Symbol
+    step: Symbol
+    unroll: int | None
+    body: Block
+
+
+@dataclass(eq=False)
+class If:
+    condition: Symbol
+    body: Block
+    otherwise: Block | None = None
+
+
+@dataclass(eq=False)
+class Barrier:
+    pass
+
+
+@dataclass(eq=False)
+class Assembly:
+    """A vendor instruction. `%0`, `%1`, ... name the results, then the updated variables, then the inputs."""
+
+    template: str
+    results: tuple[Symbol, ...]
+    updated: tuple[Symbol, ...]
+    inputs: tuple[Symbol, ...]
+    touches_memory: bool
+
+
+Statement = Let | Assign | Store | For | If | Barrier | Assembly
+
+
+@dataclass(eq=False)
+class Trace:
+    """One kernel's statements, and the arrays that OpenCL wants declared before them."""
+
+    group_size: int
+    body: Block = field(default_factory=Block)
+    arrays: list[Array] = field(default_factory=list)
+    has_barrier: bool = False
+
+    def __post_init__(self) -> None:
+        self.open_blocks = [self.body]
+
+    def emit(self, statement: Statement, uses: tuple[Symbol, ...] = (), defines: tuple[Symbol, ...] = ()) -> None:
+        for symbol in uses:
+            if symbol.block is not None and not symbol.block.is_open:
+                raise KernelError("a value is used outside the loop or branch that computed it; keep it in a Variable")
+        block = self.open_blocks[-1]
+        block.statements.append(statement)
+        for symbol in defines:
+            symbol.block = block
+
+    @contextmanager
+    def inside(self, block: Block) -> Iterator[None]:
+        self.open_blocks.append(block)
+        yield
+        if self.open_blocks.pop() is not block:
+            raise KernelError("a traced loop was left by break or return; guard its body with `when` instead")
+        block.is_open = False
+
+    def array_bytes(self, space: Space) -> int:
+        return sum(array.length * array.pointer.dtype.size for array in self.arrays if array.pointer.space == space)
+
+
+_current: ContextVar[Trace] = ContextVar("trace")
+
+
+def current_trace() -> Trace:
+    trace = _current.get(None)
+    if trace is None:
+        raise KernelError("kernel values can be used only while a kernel is traced")
+    return trace
+
+
+@contextmanager
+def tracing(group_size: int) -> Iterator[Trace]:
+    trace = Trace(group_size)
+    token = _current.set(trace)
+    try:
+        yield trace
+    finally:
+        _current.reset(token)
+    if len(trace.open_blocks) > 1:
+        raise KernelError("a traced loop was left by break or return; guard its body with `when` instead")

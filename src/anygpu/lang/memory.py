@@ -1,0 +1,113 @@
+"""Pointers. Loads give float32 for half-precision elements and stores round; bool takes one byte."""
+
+from __future__ import annotations
+
+from anygpu.lang import ir
+from anygpu.lang.control import otherwise, when
+from anygpu.lang.dtypes import DType, bool_, uint8, uint16, uint32
+from anygpu.lang.values import Int, Operand, Value, as_value, decode_half, encode_half, let, vector, where
+
+
+class Pointer(ir.Symbol):
+    space: ir.Space
+
+    def __init__(self, dtype: DType, space: ir.Space, name: str = "p") -> None:
+        super().__init__(dtype, 1, name)
+        self.space = space
+
+    def _derive(self, dtype: DType, operation: str, *operands: ir.Symbol) -> Pointer:
+        result = Pointer(dtype, self.space)
+        ir.current_trace().emit(ir.Let(result, operation, operands), operands, (result,))
+        return result
+
+    def __add__(self, elements: Int) -> Pointer:
+        offset = as_value(elements)
+        return self if offset.literal == 0 else self._derive(self.dtype, "+", self, offset)
+
+    def view(self, dtype: DType) -> Pointer:
+        return self if dtype is self.dtype else self._derive(dtype, "cast_pointer", self)
+
+    def unless(self, condition: Value, other: Pointer) -> Pointer:
+        """`other` where the condition holds, else this pointer."""
+        return self._derive(self.dtype, "select", condition, other, self)
+
+    @property
+    def _stored_as(self) -> DType:
+        return uint16 if self.dtype.is_half else uint8 if self.dtype is bool_ else self.dtype
+
+    def _moved_as(self, width: int, aligned: bool) -> DType:
+        # NVIDIA's compiler splits vectors of narrow elements into several accesses; words stay whole.
+        return uint32 if aligned and self.dtype.size < 4 <= self.dtype.size * width else self._stored_as
+
+    def _decode(self, stored: Value) -> Value:
+        return decode_half(stored, self.dtype) if self.dtype.is_half else stored.to(self.dtype)
+
+    def _encode(self, value: Value) -> Value:
+        if value.dtype is not self.dtype.computed_as:
+            raise ir.KernelError(f"cannot store {value.dtype} through a {self.dtype} pointer; convert with .to()")
+        return encode_half(value, self.dtype) if self.dtype.is_half else value.to(self._stored_as)
+
+    def load(self, index: Int = 0, width: int = 1, *, aligned: bool = False, valid: Value | bool = True) -> Value:
+        """`width` neighbours from `index` on, or zeros, with no access, unless `valid`.
+
+        `aligned` promises an address that is a multiple of the vector's size.
+        """
+        moved = self._moved_as(width, aligned)
+        guard = () if as_value(valid).literal else (as_value(valid),)
+        lanes = width * self.dtype.size // moved.size
+        bits = let(moved, lanes, "load", self, as_value(index), *guard, detail=aligned)
+        return self._decode(bits.view(self._stored_as))
+
+    def gather(self, indices: Value) -> Value:
+        lanes = [let(self._stored_as, 1, "load", self, indices[lane]) for lane in range(indices.width)]
+        return self._decode(vector(lanes))
+
+    def store(self, index: Int, operand: Operand, *, aligned: bool = False, count: Int | None = None) -> None:
+        """Store a value's lanes from `index` on: all, or the first `count` where those are fewer."""
+        stored, index = self._encode(as_value(operand, self.dtype)), as_value(index)
+        if count is None or stored.width == 1:
+            self._store(index, stored, aligned)
+            return
+        count = as_value(count)
+        with when(count >= stored.width):
+            self._store(index, stored, aligned)
+        with otherwise():
+            # One store for each binary digit of the count.
+            while (half := stored.width // 2) > 0:
+                digit = count & half
+                taken = digit.differs(0)
+                with when(taken):
+                    self._store(index, stored[:half], False)
+                stored, index = where(taken, stored[half:], stored[:half]), index + digit.to(index.dtype)
+
+    def scatter(self, indices: Value, value: Value, valid: Value) -> None:
+        stored = self._encode(value)
+        for lane in range(indices.width):
+            with when(valid[lane]):
+                self._store(indices[lane], stored[lane], False)
+
+    def _store(self, index: Value, stored: Value, aligned: bool) -> None:
+        bits = stored.view(self._moved_as(stored.width, aligned))
+        ir.current_trace().emit(ir.Store(self, index, bits, aligned), (self, index, bits))
+
+    def __getitem__(self, index: Int) -> Value:
+        return self.load(index)
+
+    def __setitem__(self, index: Int, operand: Operand) -> None:
+        self.store(index, operand)
+
+
+def array(space: ir.Space, dtype: DType, length: int, name: str, alignment: int = 64) -> Pointer:
+    """Uninitialised memory of the workgroup ("local") or the work-item ("private")."""
+    pointer = Pointer(dtype, space, name)
+    ir.current_trace().arrays.append(ir.Array(pointer, length, alignment))
+    return pointer
+
+
+def scratch(name: str, dtype: DType, length: int) -> Pointer:
+    """A local array that all users of `name` in one kernel share."""
+    for existing in ir.current_trace().arrays:
+        if existing.pointer.name == name and isinstance(existing.pointer, Pointer):
+            existing.length = max(existing.length, -(-length * dtype.size // existing.pointer.dtype.size))
+            return existing.pointer.view(dtype)
+    return array("local", dtype, length, name)

@@ -1,0 +1,211 @@
+"""The one place where statements become OpenCL C 1.2."""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import cast
+
+from anygpu.lang import ir
+from anygpu.lang.dtypes import DType, bool_, float64
+
+_SIGNED = {1: "char", 2: "short", 4: "int", 8: "long"}
+_COMPARISONS = frozenset({"<", "<=", ">", ">=", "==", "!="})
+_OPERATORS = frozenset({"+", "-", "*", "/", "%", "&", "|", "^", "<<", ">>"})
+_FORMS = {
+    "copy": "{0}",
+    "negate": "-{0}",
+    "not": "!{0}",
+    "invert": "~{0}",
+    "multiply_add": "{0} * {1} + {2}",
+    "address": "(uint)(size_t){0}",
+    "group_id": "get_group_id(0)",
+    "thread_id": "get_local_id(0)",
+}
+
+
+def _suffix(width: int) -> str:
+    return str(width) if width > 1 else ""
+
+
+class Printer:
+    """Prints one kernel. A vector of bool is OpenCL's mask: an int vector of 0 and -1."""
+
+    def __init__(self) -> None:
+        self.uses_float64 = False
+        self._names: dict[ir.Symbol, str] = {}
+        self._counts: Counter[str] = Counter()
+
+    def kernel(self, name: str, trace: ir.Trace, buffers: Sequence[ir.Symbol], parameters: Sequence[ir.Symbol]) -> str:
+        fields, signature, prologue = [], [], []
+        for buffer in buffers:
+            declaration, label = self._declare(buffer), self._names[buffer]
+            fields.append(f"long {label}_offset;")
+            signature.append(f"__global char *{label}_base")
+            prologue.append(f"{declaration} = ({self._type_of(buffer)})({label}_base + given.{label}_offset);")
+        for parameter in parameters:
+            declaration, label = self._declare(parameter), self._names[parameter]
+            fields.append(f"{self._stored_type(parameter.dtype)} {label};")
+            prologue.append(f"const {declaration} = given.{label};")
+        for array in trace.arrays:
+            self._declare(array.pointer)
+            element = f"__{array.pointer.space} {self._stored_type(array.pointer.dtype)}"
+            alignment = f"__attribute__((aligned({array.alignment})))"
+            prologue.append(f"{element} {self._names[array.pointer]}[{array.length}] {alignment};")
+        body = list(self._block(trace.body))
+        lines = [
+            *(["#pragma OPENCL EXTENSION cl_khr_fp64 : enable"] if self.uses_float64 else []),
+            "typedef struct {",
+            *(f"  {field}" for field in fields),
+            "} Given;",
+            f"__kernel __attribute__((reqd_work_group_size({trace.group_size}, 1, 1)))",
+            f"void {name}({', '.join(signature)}, const Given given) {{",
+            *(f"  {line}" for line in prologue),
+            *body,
+            "}",
+        ]
+        return "\n".join(lines) + "\n"
+
+    def _stored_type(self, dtype: DType) -> str:
+        if dtype.is_float and not dtype.is_half:
+            self.uses_float64 |= dtype is float64
+            return "double" if dtype is float64 else "float"
+        return _SIGNED[dtype.size] if dtype.kind == "signed" else "u" + _SIGNED[dtype.size]
+
+    def _type_of(self, symbol: ir.Symbol) -> str:
+        if symbol.space:
+            return f"__{symbol.space} {self._stored_type(symbol.dtype)} *"
+        if symbol.dtype is bool_:
+            return f"int{symbol.width}" if symbol.width > 1 else "bool"
+        return self._stored_type(symbol.dtype) + _suffix(symbol.width)
+
+    def _declare(self, symbol: ir.Symbol) -> str:
+        self._names[symbol] = f"{symbol.name}_{self._counts[symbol.name]}"
+        self._counts[symbol.name] += 1
+        return f"{self._type_of(symbol)} {self._names[symbol]}".replace("* ", "*")
+
+    def _text(self, symbol: ir.Symbol) -> str:
+        if symbol.literal is not None:
+            return self._literal(symbol)
+        if symbol not in self._names:
+            raise ir.KernelError(f"{symbol.name} is not among this kernel's arguments; pass it in, inside tuples")
+        return self._names[symbol]
+
+    def _literal(self, symbol: ir.Symbol) -> str:
+        number, dtype, c_type = cast(float, symbol.literal), symbol.dtype, self._type_of(symbol)
+        if dtype is bool_:
+            text = str(-int(number) if symbol.width > 1 else int(number))
+        elif dtype.is_float:
+            if dtype is not float64:
+                (number,) = struct.unpack("f", struct.pack("f", number))
+            if math.isfinite(number):
+                text = repr(number) if dtype is float64 else f"{number:#.9g}f"
+            else:
+                text = "NAN" if math.isnan(number) else "INFINITY" if number > 0 else "-INFINITY"
+        elif number == dtype.lowest < 0:
+            # C reads the lowest integer as the negation of one that does not fit.
+            text = f"{number + 1}{'L' * (dtype.size == 8)} - 1"
+        else:
+            text = f"{number}{'U' * (dtype.kind == 'unsigned')}{'L' * (dtype.size == 8)}"
+        plain = c_type in ("int", "uint", "float") and "-" not in text
+        return text if plain else f"(({c_type})({text}))"
+
+    def _block(self, block: ir.Block) -> Iterator[str]:
+        for statement in block.statements:
+            for line in self._statement(statement):
+                yield f"  {line}"
+
+    def _statement(self, statement: ir.Statement) -> Iterator[str]:
+        text = self._text
+        match statement:
+            case ir.Let(result, "float_to_half", (value,)):
+                yield f"{self._declare(result)};"
+                yield f"vstore_half{_suffix(value.width)}_rte({text(value)}, 0, (__private half *)&{text(result)});"
+            case ir.Let(result, mutable=mutable):
+                expression = self._expression(statement)
+                yield f"{'' if mutable or result.space else 'const '}{self._declare(result)} = {expression};"
+            case ir.Assign(variable, value):
+                yield f"{text(variable)} = {text(value)};"
+            case ir.Store(pointer, index, value, aligned):
+                if aligned or value.width == 1:
+                    yield f"{self._element(pointer, index, value)} = {text(value)};"
+                else:
+                    yield f"vstore{value.width}({text(value)}, 0, {text(pointer)} + {text(index)});"
+            case ir.For(counter, start, stop, step, unroll, body):
+                if unroll:
+                    yield f"#pragma unroll {unroll}"
+                first = f"{self._declare(counter)} = {text(start)}"
+                yield f"for ({first}; {text(counter)} < {text(stop)}; {text(counter)} += {text(step)}) {{"
+                yield from self._block(body)
+                yield "}"
+            case ir.If(condition, body, otherwise):
+                yield f"if ({text(condition)}) {{"
+                yield from self._block(body)
+                if otherwise:
+                    yield "} else {"
+                    yield from self._block(otherwise)
+                yield "}"
+            case ir.Barrier():
+                yield "barrier(CLK_LOCAL_MEM_FENCE);"
+            case ir.Assembly():
+                yield from self._assembly(statement)
+
+    def _element(self, pointer: ir.Symbol, index: ir.Symbol, value: ir.Symbol) -> str:
+        if self._type_of(value) == self._stored_type(pointer.dtype):
+            return f"{self._text(pointer)}[{self._text(index)}]"
+        return f"*(__{pointer.space} {self._type_of(value)} *)({self._text(pointer)} + {self._text(index)})"
+
+    def _expression(self, let: ir.Let) -> str:
+        result, operation, operands = let.result, let.operation, let.operands
+        texts, c_type, width = [self._text(operand) for operand in operands], self._type_of(result), result.width
+        if operation in _FORMS:
+            return _FORMS[operation].format(*texts)
+        if operation in _OPERATORS or operation in _COMPARISONS:
+            text = f"{texts[0]} {operation} {texts[1]}"
+            resized_mask = operation in _COMPARISONS and width > 1 and operands[0].dtype.size != 4
+            return f"convert_int{width}({text})" if resized_mask else text
+        match operation:
+            case "call":
+                return f"{let.detail}({', '.join(texts)})"
+            case "convert":
+                return f"convert_{c_type}({texts[0]})" if width > 1 else f"({c_type}){texts[0]}"
+            case "reinterpret":
+                return f"as_{c_type}({texts[0]})"
+            case "cast_pointer":
+                return f"({c_type}){texts[0]}"
+            case "spread":
+                return f"({c_type})({texts[0]} ? -1 : 0)" if result.dtype is bool_ else f"({c_type})({texts[0]})"
+            case "join":
+                return f"({c_type})({', '.join(texts)})"
+            case "lanes":
+                return f"{texts[0]}.s{''.join(f'{lane:x}' for lane in cast(tuple[int, ...], let.detail))}"
+            case "half_to_float":
+                return f"vload_half{_suffix(width)}(0, (const __private half *)&{texts[0]})"
+            case "select" if operands[0].width == 1:
+                return "{} ? {} : {}".format(*texts)
+            case "select":
+                size = 4 if result.dtype is bool_ else result.dtype.size
+                mask = texts[0] if size == 4 else f"convert_{_SIGNED[size]}{width}({texts[0]})"
+                return f"select({texts[2]}, {texts[1]}, {mask})"
+            case "load":
+                whole = let.detail or width == 1
+                text = self._element(*operands[:2], result) if whole else f"vload{width}(0, {texts[0]} + {texts[1]})"
+                return f"{texts[2]} ? {text} : ({c_type})(0)" if len(texts) > 2 else text
+        raise ir.KernelError(f"unknown operation {operation}")
+
+    def _assembly(self, statement: ir.Assembly) -> Iterator[str]:
+        def operand(symbol: ir.Symbol, mode: str = "") -> str:
+            wide = symbol.space or symbol.dtype.size == 8
+            register = "l" if wide else "f" if symbol.dtype.is_float else "h" if symbol.dtype.size == 2 else "r"
+            return f'"{mode}{register}"({"(ulong)" * bool(symbol.space)}{self._text(symbol)})'
+
+        for result in statement.results:
+            yield f"{self._declare(result)};"
+        outputs = [operand(result, "=") for result in statement.results]
+        outputs += [operand(variable, "+") for variable in statement.updated]
+        inputs = [operand(value) for value in statement.inputs]
+        clobbers = ' : "memory"' * statement.touches_memory
+        template = statement.template.replace("\n", "\\n")
+        yield f'__asm__ volatile("{template}" : {", ".join(outputs)} : {", ".join(inputs)}{clobbers});'

@@ -1,0 +1,120 @@
+"""The stream for CPUs: one work-item packs panels into its own memory, with no barriers.
+
+Rows beyond an operand's span hold stale numbers, so the caller must discard those parts of the product.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from anygpu.lang.control import loop
+from anygpu.lang.memory import Pointer, array
+from anygpu.lang.tile import Tile
+from anygpu.lang.values import Int, Value, as_value, lane_numbers, minimum, vector, where
+from anygpu.lang.view import Direction, Position, Span, View, is_below, moved
+
+
+def padded_pitch(length: int, width: int) -> int:
+    """Room for a vector that runs over, in an odd number of vectors so that lines spread over the cache's sets."""
+    return (-(-length // width) + 1 | 1) * width
+
+
+def _load_along(view: View, position: Position, steps: Position, count: Value, width: int) -> Value:
+    """`width` elements from `position` on, of which only the first `count` matter."""
+    lanes = lane_numbers(width)
+    exists, near = as_value(True), as_value(True)
+    for coordinate, step, limit in zip(position[1:], steps[1:], view.limits, strict=True):
+        uniform = isinstance(step, int) and step == 0
+        exists &= is_below(coordinate if uniform else coordinate + lanes * step, limit)
+        # Where this holds the vector overlaps the tensor, so reading it stays within the allocator's guard.
+        near &= is_below(coordinate + (width - 1) * step, limit + (width - 1) * step)
+    address, stride = as_value(position[0]), steps[0]
+    if isinstance(stride, int) and stride > 0:
+        parts = [view.pointer.load(address + part * width, width, valid=near) for part in range(stride)]
+        loaded = vector([part[::stride] for part in parts])
+    else:
+        loaded = view.pointer.gather(where(exists & (lanes < count), address + lanes.to(address.dtype) * stride, 0))
+    return where(exists, loaded, 0)
+
+
+class _Packer:
+    """Copies a rectangle of a view, line by line along the view's fast axis."""
+
+    def __init__(self, view: View, most_lines: int, width: int) -> None:
+        self._view, self._width = view, width
+        self._slow, self._fast = (view.outer, view.depth) if view.depth_is_fast else (view.depth, view.outer)
+        # Splitting an index into digits costs more than copying a short run, so do it once for each line.
+        tabulated = bool(self._slow.axis.inner)
+        types = [self._slow.address_type, *(as_value(limit).dtype for limit in view.limits)]
+        self._table = [array("private", dtype, most_lines, "line") for dtype in types] if tabulated else []
+
+    def _line_offset(self, slow: Direction, lines: Span, line: Value) -> Position:
+        return tuple(column[line] for column in self._table) if self._table else slow.offset(lines.start + line)
+
+    def copy(self, lines: Span, along: Span, destination: Pointer, pitch: int) -> None:
+        view, fast, width = self._view, self._fast, self._width
+        if self._table:
+            for line in loop(0, lines.length, name="line"):
+                for column, entry in zip(self._table, self._slow.offset(lines.start + line), strict=True):
+                    column[line] = entry
+        for run in fast.axis.runs(*along):
+            start = moved(view.origin, fast.offset_of_digits([*run.outer_digits, run.first]))
+            target, length = destination + (run.base + run.first - along.start), run.stop - run.first
+            for line in loop(0, lines.length, name="line"):
+                position = moved(start, self._line_offset(self._slow, lines, line))
+                for i in loop(0, length, width):
+                    address_step, *steps = fast.steps[-1]
+                    here = moved(position, (i.to(fast.address_type) * address_step, *(i * step for step in steps)))
+                    # What spills over the run's end is overwritten by the next run, or lands in the padding.
+                    target.store(line * pitch + i, _load_along(view, here, fast.steps[-1], length - i, width))
+
+
+def _transposed(rows: list[Value]) -> list[Value]:
+    """Transpose a square of vectors: each round of interleaving moves one bit from the row to the lane number."""
+    half = len(rows) // 2
+    interleaved = [lane for pair in zip(range(half), range(half, 2 * half), strict=True) for lane in pair]
+    for _ in range(half.bit_length()):
+        rows = [
+            vector([rows[row][lanes], rows[row + half][lanes]])[interleaved]
+            for row in range(half)
+            for lanes in (slice(half), slice(half, None))
+        ]
+    return rows
+
+
+def _panel(view: View, rows: int, depth: int, width: int, *, row_major: bool) -> tuple[Pointer, int]:
+    lines, pitch = (rows, padded_pitch(depth, width)) if row_major else (depth + width, padded_pitch(rows, width))
+    return array("private", view.pointer.dtype.computed_as, lines * pitch, "panel"), pitch
+
+
+def _pack(view: View, rows: Span, depth: Span, most: tuple[int, int], width: int, *, row_major: bool) -> Tile:
+    panel, pitch = _panel(view, *most, width, row_major=row_major)
+    if row_major == view.depth_is_fast:
+        lines, along = (rows, depth) if row_major else (depth, rows)
+        _Packer(view, most[0 if row_major else 1], width).copy(lines, along, panel, pitch)
+    else:
+        strip, strip_pitch = _panel(view, width, most[1], width, row_major=True)
+        packer = _Packer(view, width, width)
+        for row in loop(rows.start, rows.stop, width, name="row"):
+            packer.copy(Span(row, minimum(row + width, rows.stop)), depth, strip, strip_pitch)
+            for k in loop(0, depth.length, width, name="k"):
+                square = [strip.load(line * strip_pitch + k, width, aligned=True) for line in range(width)]
+                target = panel + (k * pitch + row - rows.start)
+                for line, column in enumerate(_transposed(square)):
+                    target.store(line * pitch, column, aligned=True)
+    return Tile(panel, depth.length, pitch, row_major)
+
+
+def packed_stream(
+    a: View, b: View, rows: Span, columns: Span, depth: Span, *, most: tuple[int, int, int], step: Int, width: int
+) -> Iterator[tuple[Tile, Tile]]:
+    """`most` bounds the rows, the columns and `step`. `b` arrives with vectors along its outer axis.
+
+    `a` is only ever read one number at a time, so it stays the way round that it lies in memory.
+    """
+    for k in loop(depth.start, depth.stop, step, name="k"):
+        part = Span(k, minimum(k + step, depth.stop))
+        yield (
+            _pack(a, rows, part, (most[0], most[2]), width, row_major=a.depth_is_fast),
+            _pack(b, columns, part, (most[1], most[2]), width, row_major=False),
+        )

@@ -1,0 +1,1 @@
+"""Devices, their memory, their programs and launches. The only package that imports pyopencl."""

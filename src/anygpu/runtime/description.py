@@ -1,0 +1,98 @@
+"""What a driver says about a device, read without opening it."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Literal
+
+import pyopencl as cl
+
+from anygpu.lang.capabilities import Capabilities
+from anygpu.runtime import pocl
+
+Kind = Literal["discrete GPU", "integrated GPU", "accelerator", "CPU"]
+#: From the most to the least preferred.
+KINDS: tuple[Kind, ...] = ("discrete GPU", "integrated GPU", "accelerator", "CPU")
+
+
+@dataclass(frozen=True)
+class Description:
+    handle: cl.Device
+    name: str
+    kind: Kind
+    vendor: str
+    platform: str
+    driver: str
+    embedded: bool
+    capabilities: Capabilities
+    profile: str | None = None
+
+
+def _kind(device: cl.Device) -> Kind:
+    if device.type & cl.device_type.GPU:
+        return "integrated GPU" if device.host_unified_memory else "discrete GPU"
+    return "CPU" if device.type & cl.device_type.CPU else "accelerator"
+
+
+def nvidia_instructions(generation: tuple[int, int]) -> frozenset[str]:
+    if generation >= (8, 0):
+        return frozenset({"mma.m16n8k16.float16", "mma.m16n8k16.bfloat16", "ldmatrix", "cp.async"})
+    return frozenset()
+
+
+def nvidia_local_bytes(generation: tuple[int, int]) -> int:
+    """The driver reports 48 KB, but static arrays can take all that CUDA's programming guide gives a block."""
+    return {(8, 0): 163, (8, 6): 99, (8, 9): 99, (9, 0): 227}.get(generation, 48) << 10
+
+
+def _capabilities(device: cl.Device, kind: Kind) -> Capabilities:
+    extensions = device.extensions.split()
+    instructions: frozenset[str] = frozenset()
+    local_bytes, buffer_bytes = device.local_mem_size, device.max_mem_alloc_size
+    if "cl_nv_device_attribute_query" in extensions:
+        generation = device.compute_capability_major_nv, device.compute_capability_minor_nv
+        instructions = nvidia_instructions(generation)
+        # Only on Hopper have larger arrays been run.
+        if generation == (9, 0):
+            local_bytes = nvidia_local_bytes(generation)
+    # Worker threads get 2 MB of stack or more on Linux, and as little as 512 KB elsewhere.
+    stack_bytes = (1536 if sys.platform == "linux" else 384) << 10
+    return Capabilities(
+        compute_units=device.max_compute_units,
+        parallel_groups=kind != "CPU",
+        vector_bytes=min(64, max(16, 4 * device.native_vector_width_float)),
+        group_size=device.max_work_group_size,
+        local_bytes=local_bytes,
+        private_bytes=stack_bytes if kind == "CPU" else Capabilities.private_bytes,
+        argument_bytes=device.max_parameter_size,
+        buffer_bytes=buffer_bytes,
+        memory_bytes=device.global_mem_size,
+        float64="cl_khr_fp64" in extensions,
+        instructions=instructions,
+    )
+
+
+def _describe(device: cl.Device) -> Description:
+    kind = _kind(device)
+    return Description(
+        handle=device,
+        name=device.name.strip(),
+        kind=kind,
+        vendor=device.vendor.strip(),
+        platform=device.platform.name.strip(),
+        driver=device.driver_version.strip(),
+        embedded=pocl.is_embedded(device),
+        capabilities=_capabilities(device, kind),
+    )
+
+
+def describe_all(platforms: Iterable[cl.Platform]) -> list[Description]:
+    descriptions = []
+    for platform in platforms:
+        # A driver whose hardware is absent answers with an error.
+        with suppress(cl.Error), pocl.keeping_signal_handlers():
+            descriptions += [_describe(device) for device in platform.get_devices() if device.available]
+    return descriptions

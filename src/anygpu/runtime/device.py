@@ -1,0 +1,198 @@
+"""An open device: one in-order queue, its memory and its programs.
+
+Launches and small writes return at once. Reads and `synchronize` wait, and raise what kernels have reported.
+"""
+
+from __future__ import annotations
+
+import atexit
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Mapping
+from operator import itemgetter
+from typing import Any, NoReturn
+
+import numpy as np
+import pyopencl as cl
+
+from anygpu.lang.kernel import KernelCall
+from anygpu.runtime import pocl
+from anygpu.runtime.allocator import Allocator, Block
+from anygpu.runtime.description import Description
+from anygpu.runtime.errors import fault_error
+from anygpu.runtime.programs import Programs
+
+#: Commands go to the driver in batches. Waiting batch by batch lets Ctrl-C through, and bounds the queue.
+_BATCH_COMMANDS = 32
+_QUEUED_BATCHES = 64
+_ASYNCHRONOUS_WRITE_BYTES = 1 << 18
+
+_enqueue = cl.enqueue_nd_range_kernel
+
+
+class _ForkedLock:
+    """Replaces a device's locks in a forked child, where the driver's threads are gone and any call would hang."""
+
+    def __enter__(self) -> NoReturn:
+        raise RuntimeError(
+            "anygpu cannot be used in a process forked after the parent first used it; start the process with "
+            "multiprocessing's 'spawn' method, or keep DataLoader workers on the CPU"
+        )
+
+    def __exit__(self, *error: object) -> None:
+        pass
+
+
+class Launch:
+    """A kernel call, ready to take its memory and late numbers from a frame: a flat list.
+
+    `places` maps each buffer's handle, and each `Late`, to its place in the frame. A buffer takes two places:
+    the driver's buffer, then a byte offset. What never changes is appended to `constants`, with which the frame
+    must begin.
+    """
+
+    __slots__ = ("group_size", "kernel", "pack", "pick_buffers", "pick_numbers", "struct_position", "work_items")
+
+    def __init__(self, kernel: cl.Kernel, call: KernelCall, places: Mapping[Any, int], constants: list[Any]) -> None:
+        def constant(value: object) -> int:
+            constants.append(value)
+            return len(constants) - 1
+
+        packer, tail = call.packing()
+        buffers = [places[buffer.handle] for buffer in call.buffers]
+        pairs = [place for position, buffer in enumerate(buffers) for place in (constant(position), buffer)]
+        self.kernel = kernel
+        self.pick_buffers: Callable[[list[Any]], Any] = itemgetter(*pairs)
+        self.pick_numbers: Callable[[list[Any]], Any] = itemgetter(
+            *(buffer + 1 for buffer in buffers), *(places[late] for late in call.late), constant(tail)
+        )
+        self.pack = packer.pack
+        self.struct_position = len(buffers)
+        self.work_items = (call.groups * call.group_size,)
+        self.group_size = (call.group_size,)
+
+
+class Device:
+    def __init__(self, description: Description) -> None:
+        self.description = description
+        self.capabilities = description.capabilities
+        pocl.name_unknown_processor(description.handle)
+        with pocl.keeping_signal_handlers():
+            self._context = cl.Context([description.handle])
+        self._queue = cl.CommandQueue(self._context)
+        # Threads share kernel objects, so setting arguments and enqueuing must happen as one.
+        self._lock: Any = threading.RLock()
+        self._batch: list[cl.Event] = []
+        self._batches: deque[list[cl.Event]] = deque()
+        self.launch_count = 0
+        self.programs = Programs(self._context, description)
+        self.allocator = Allocator(self._create_buffer, self.capabilities.buffer_bytes, self.capabilities.memory_bytes)
+        #: Where kernels report a fault, as three int64.
+        self.fault = Allocator(self._create_buffer, 1024, 1024).allocate(24)
+        self._may_have_faulted = False
+        self._clear_fault()
+        # PoCL crashes when the process exits with work in its queue.
+        atexit.register(self._queue.finish)
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._disown)
+
+    def _disown(self) -> None:
+        atexit.unregister(self._queue.finish)
+        self._lock = self.programs._lock = self.allocator._lock = _ForkedLock()  # type: ignore[assignment]
+
+    def _create_buffer(self, size: int) -> cl.Buffer:
+        flags = cl.mem_flags.READ_WRITE
+        if self.description.kind == "CPU":
+            # Without this flag PoCL allocates at first use, and aborts the process if it cannot.
+            flags |= cl.mem_flags.ALLOC_HOST_PTR
+        try:
+            return cl.Buffer(self._context, flags, size)
+        except (cl.MemoryError, cl.RuntimeError) as error:
+            raise MemoryError from error
+
+    def launch(self, launches: list[Launch], frame: list[Any], reports_faults: bool = False) -> None:
+        with self._lock:
+            self._may_have_faulted |= reports_faults
+            for launch in launches:
+                kernel: Any = launch.kernel
+                # pyopencl's public setters try each argument type in turn, at 11 µs a scalar.
+                kernel._set_arg_multi(launch.pick_buffers(frame))
+                kernel._set_arg_buf(launch.struct_position, launch.pack(*launch.pick_numbers(frame)))
+                self._batch.append(_enqueue(self._queue, kernel, launch.work_items, launch.group_size))
+                self.launch_count += 1
+                if len(self._batch) >= _BATCH_COMMANDS:
+                    self._submit()
+
+    def run(self, call: KernelCall) -> None:
+        """Launch one call whose buffers' handles are blocks."""
+        blocks: list[Any] = [buffer.handle for buffer in call.buffers]
+        memory = [part for block in blocks for part in (block.buffer, block.offset)]
+        constants: list[Any] = []
+        places = {block: 2 * position - len(memory) for position, block in enumerate(blocks)}
+        self.launch([Launch(self.programs.kernel(call), call, places, constants)], constants + memory)
+
+    def _submit(self) -> None:
+        self._queue.flush()
+        self._batches.append(self._batch)
+        self._batch = []
+        if len(self._batches) > _QUEUED_BATCHES:
+            self._batches.popleft()[-1].wait()
+
+    def _wait_for_batches(self) -> None:
+        while self._batches:
+            self._batches[0][-1].wait()
+            self._batches.popleft()
+
+    def write(self, block: Block, offset: int, data: np.ndarray) -> None:
+        """The caller may change `data` as soon as this returns."""
+        small = data.nbytes <= _ASYNCHRONOUS_WRITE_BYTES
+        with self._lock:
+            if not small:
+                self._wait_for_batches()
+            source = data.copy() if small else data
+            event = cl.enqueue_copy(
+                self._queue, block.buffer, source, dst_offset=block.offset + offset, is_blocking=not small
+            )
+            if small:
+                # The event keeps the copy alive until the driver has read it.
+                self._batch.append(event)
+                if len(self._batch) >= _BATCH_COMMANDS:
+                    self._submit()
+
+    def read(self, block: Block, offset: int, into: np.ndarray) -> None:
+        with self._lock:
+            self._wait_for_batches()
+            cl.enqueue_copy(self._queue, into, block.buffer, src_offset=block.offset + offset)
+            self._settle()
+
+    def copy(self, source: Block, destination: Block, byte_count: int) -> None:
+        with self._lock:
+            offsets = {"src_offset": source.offset, "dst_offset": destination.offset}
+            cl.enqueue_copy(self._queue, destination.buffer, source.buffer, byte_count=byte_count, **offsets)
+
+    def marker(self) -> cl.Event:
+        """An event that completes once everything queued so far has."""
+        with self._lock:
+            event = cl.enqueue_marker(self._queue)
+            self._queue.flush()
+            return event
+
+    def synchronize(self) -> None:
+        with self._lock:
+            self._wait_for_batches()
+            self._queue.finish()
+            self._settle()
+
+    def _settle(self) -> None:
+        self._batch = []
+        if self._may_have_faulted:
+            self._may_have_faulted = False
+            report = np.empty(3, np.int64)
+            cl.enqueue_copy(self._queue, report, self.fault.buffer, src_offset=self.fault.offset)
+            if report[0]:
+                self._clear_fault()
+                raise fault_error(*report.tolist())
+
+    def _clear_fault(self) -> None:
+        self.write(self.fault, 0, np.zeros(3, np.int64))

@@ -1,0 +1,120 @@
+"""The machine's devices, best first."""
+
+from __future__ import annotations
+
+import logging
+import os
+import threading
+from dataclasses import dataclass, field, replace
+
+from anygpu.runtime import drivers
+from anygpu.runtime.description import KINDS, Description, describe_all
+from anygpu.runtime.device import Device
+from anygpu.runtime.errors import NoDeviceError
+from anygpu.runtime.profiles import PROFILES
+
+INSTALL_ADVICE = """Install your GPU's OpenCL driver:
+  NVIDIA  the display driver; in a container, set NVIDIA_DRIVER_CAPABILITIES=compute,utility
+  AMD     the Adrenalin or ROCm driver, or Debian's mesa-opencl-icd with RUSTICL_ENABLE=radeonsi
+  Intel   the graphics driver, or Debian's intel-opencl-icd
+  no GPU  a CPU driver: Debian's pocl-opencl-icd, or `pip install intel-opencl-rt` on Windows"""
+
+_log = logging.getLogger("anygpu")
+
+
+@dataclass
+class Inventory:
+    #: The devices in use; `anygpu:N` is the Nth.
+    descriptions: list[Description]
+    #: Drivers and devices that were left out, each with its cause and remedy.
+    problems: list[str]
+    opened: dict[int, Device] = field(default_factory=dict)
+
+
+def rank(descriptions: list[Description]) -> list[Description]:
+    """By kind, then with matrix instructions first, then by memory, which tracks a card's class across vendors."""
+
+    def preference(description: Description) -> tuple[int, bool, int]:
+        capabilities = description.capabilities
+        return KINDS.index(description.kind), not capabilities.instructions, -(capabilities.memory_bytes >> 28)
+
+    return sorted(descriptions, key=preference)
+
+
+def select(ranked: list[Description], setting: str) -> list[Description]:
+    """Apply `ANYGPU_DEVICES`: a comma-separated list of ranks or parts of names, each with an optional @profile."""
+    chosen = []
+    for entry in filter(None, map(str.strip, setting.split(","))):
+        wanted, _, profile = entry.rpartition("@")
+        if not profile.isidentifier() or not wanted:
+            # Intel's processors have an @ in their names.
+            wanted, profile = entry, ""
+        if profile and profile not in PROFILES:
+            raise NoDeviceError(f"ANYGPU_DEVICES names the profile {profile!r}; choose from {', '.join(PROFILES)}")
+        if wanted.isdecimal() and len(wanted) < 3:
+            matches = ranked[int(wanted) :][:1]
+        else:
+            matches = [d for d in ranked if wanted.lower() in f"{d.name} {d.platform} {d.kind}".lower()]
+        if not matches:
+            found = "; ".join(f"{position}: {d.name}" for position, d in enumerate(ranked))
+            raise NoDeviceError(f"ANYGPU_DEVICES asks for {wanted!r}, which matches no device. Choose from {found}")
+        if profile:
+            matches = [replace(d, capabilities=PROFILES[profile](d.capabilities), profile=profile) for d in matches]
+        chosen += matches
+    return chosen or ranked
+
+
+def _survey() -> Inventory:
+    verdicts = drivers.survey()
+    problems = [f"Skipped the driver {verdict.library}: {verdict.problem}" for verdict in verdicts if verdict.problem]
+    broken = {name: problem for verdict in verdicts for name, problem in verdict.device_problems.items()}
+    problems += [f"Skipped the device {name}: {problem}" for name, problem in broken.items()]
+    platforms = drivers.platforms([verdict.library for verdict in verdicts if not verdict.problem])
+    ranked = rank([description for description in describe_all(platforms) if description.name not in broken])
+    return Inventory(select(ranked, os.environ.get("ANYGPU_DEVICES", "")) if ranked else [], problems)
+
+
+_lock = threading.RLock()
+_inventory: Inventory | None = None
+
+
+def inventory() -> Inventory:
+    global _inventory
+    if _inventory is None:
+        with _lock:
+            _inventory = _inventory or _survey()
+    return _inventory
+
+
+def opened_devices() -> list[Device]:
+    return list(_inventory.opened.values()) if _inventory else []
+
+
+def describe(index: int) -> Description:
+    found = inventory()
+    if not found.descriptions:
+        raise NoDeviceError("\n".join(["anygpu found no usable OpenCL device.", *found.problems, INSTALL_ADVICE]))
+    if not 0 <= index < len(found.descriptions):
+        names = "; ".join(f"anygpu:{position} is {d.name}" for position, d in enumerate(found.descriptions))
+        raise NoDeviceError(f"there is no device anygpu:{index} ({names}). `anygpu devices` tells more")
+    return found.descriptions[index]
+
+
+def cpu_notice(description: Description) -> str:
+    driver = "the embedded CPU driver (PoCL)" if description.embedded else f"the CPU driver {description.platform}"
+    return f"anygpu found no GPU, so it runs on {driver}: {description.name}."
+
+
+def open_device(index: int) -> Device:
+    found = inventory()
+    if index not in found.opened:
+        description = describe(index)
+        with _lock:
+            if not found.opened:
+                for problem in found.problems:
+                    _log.warning("anygpu: %s", problem)
+                if index == 0 and description.kind == "CPU" and not os.environ.get("ANYGPU_DEVICES"):
+                    _log.warning("%s `anygpu devices` tells what to install.", cpu_notice(description))
+            if index not in found.opened:
+                found.opened[index] = Device(description)
+    return found.opened[index]

@@ -1,0 +1,141 @@
+"""Which driver libraries this process loads.
+
+A broken driver can take down the process that merely loads it, so each one first runs a kernel in a child
+process. Good verdicts are cached; bad ones are not, so that a repair shows at once.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import pyopencl as cl
+
+from anygpu.runtime import cache, pocl
+
+#: Stands for the system's own loader where drivers cannot be listed one by one: on Windows and macOS.
+SYSTEM = "the system's OpenCL"
+_NVIDIA = "libnvidia-opencl.so.1"
+_TRIAL_SECONDS = 60
+
+
+@dataclass
+class Verdict:
+    library: str
+    #: Why the library must not be loaded.
+    problem: str | None = None
+    #: Why a device of the library must not be used, by device name.
+    device_problems: dict[str, str] = field(default_factory=dict)
+    has_cpu: bool = False
+
+
+def _registered() -> list[str]:
+    """The libraries that the ICD loader would load, by the rules in libOpenCL(7)."""
+    default = os.environ.get("OPENCL_VENDOR_PATH") or "/etc/OpenCL/vendors"
+    vendors = os.environ.get("OCL_ICD_VENDORS") or default
+    libraries = os.environ.get("OCL_ICD_FILENAMES", "").split(os.pathsep)
+    if Path(vendors).is_dir():
+        files = sorted(Path(vendors).glob("*.icd"))
+    elif vendors.endswith(".icd"):
+        files = [Path(default, vendors), Path(vendors)]
+    else:
+        files, libraries = [], [*libraries, vendors]
+    for file in files:
+        with suppress(OSError):
+            libraries += os.fsdecode(file.read_bytes()).splitlines()[:1]
+    return [library.strip() for library in libraries if library.strip()]
+
+
+def _unregistered() -> list[str]:
+    """Containers often mount NVIDIA's library without the nvidia.icd that would announce it."""
+    for library in (_NVIDIA, f"/usr/local/nvidia/lib64/{_NVIDIA}", f"/usr/local/nvidia/lib/{_NVIDIA}"):
+        with suppress(OSError):
+            ctypes.CDLL(library)
+            return [library]
+    return []
+
+
+@contextmanager
+def _loader_settings(libraries: Sequence[str]) -> Iterator[dict[str, str]]:
+    """Environment variables under which pyopencl's loader sees these libraries and no others."""
+    if SYSTEM in libraries:
+        yield {}
+        return
+    with tempfile.TemporaryDirectory(prefix="anygpu-") as folder:
+        for position, library in enumerate(libraries):
+            Path(folder, f"{position:02}.icd").write_bytes(os.fsencode(library) + b"\n")
+        yield {"OCL_ICD_VENDORS": folder, "OCL_ICD_FILENAMES": "", "PYOPENCL_HOME": folder}
+
+
+def platforms(libraries: Sequence[str]) -> list[cl.Platform]:
+    """Load the libraries. The loader reads its settings once, so they are put back for child processes."""
+    pocl.configure()
+    with _loader_settings(libraries) as settings:
+        previous = {name: os.environ.get(name) for name in settings}
+        os.environ.update(settings)
+        try:
+            return cl.get_platforms()
+        except cl.Error:
+            return []
+        finally:
+            for name, value in previous.items():
+                if value is None:
+                    del os.environ[name]
+                else:
+                    os.environ[name] = value
+
+
+def _fingerprint(library: str) -> str:
+    """Changes when the library may have: installers rewrite the file or the dynamic linker's index."""
+    folders = ["", *os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)]
+    files = [Path("/etc/ld.so.cache"), *(Path(folder, library) for folder in folders)]
+    return repr([library, cl.VERSION_TEXT, *((str(file), file.stat().st_mtime_ns) for file in files if file.is_file())])
+
+
+def _run_trial(library: str) -> Verdict:
+    with tempfile.TemporaryDirectory(prefix="anygpu-") as folder:
+        report = Path(folder, "report.json")
+        command = [sys.executable, "-P", "-m", "anygpu.runtime.trial", library, str(report)]
+        environment = os.environ | {"ANYGPU_REGISTER": "0", "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+        try:
+            child = subprocess.run(command, env=environment, capture_output=True, timeout=_TRIAL_SECONDS)
+        except subprocess.TimeoutExpired:
+            return Verdict(library, f"it did not run a small kernel within {_TRIAL_SECONDS} s; reinstall or remove it")
+        if report.exists():
+            return Verdict(**json.loads(report.read_text()))
+    last_words = "".join(f": {line}" for line in child.stderr.decode(errors="replace").strip().splitlines()[-1:])
+    return Verdict(library, f"it crashed a test process (status {child.returncode}{last_words}); reinstall or remove it")
+
+
+def _judge(library: str) -> Verdict:
+    key = _fingerprint(library)
+    if stored := cache.read("drivers", key):
+        return Verdict(library, has_cpu=json.loads(stored))
+    verdict = _run_trial(library)
+    if not verdict.problem and not verdict.device_problems:
+        cache.write("drivers", key, json.dumps(verdict.has_cpu).encode())
+    return verdict
+
+
+def survey() -> list[Verdict]:
+    """Every driver on this machine. The embedded one counts only where no other serves the CPU."""
+    if sys.platform != "linux":
+        return [_judge(SYSTEM)]
+    libraries = list(dict.fromkeys(_registered()))
+    if not any("nvidia-opencl" in library for library in libraries):
+        libraries += _unregistered()
+    with ThreadPoolExecutor() as pool:
+        verdicts = list(pool.map(_judge, libraries))
+    embedded = pocl.embedded_driver()
+    if embedded and not any(verdict.has_cpu for verdict in verdicts):
+        verdicts.append(_judge(str(embedded)))
+    return verdicts

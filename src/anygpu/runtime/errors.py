@@ -1,0 +1,30 @@
+"""What can go wrong on a device, in types that PyTorch users already catch."""
+
+#: What a kernel reports in the first word of its device's fault record. For an index, its value and the size follow.
+BAD_INDEX, ZERO_DIVISOR = 1, 2
+
+
+class NoDeviceError(RuntimeError):
+    """No usable device was found, or none matches the request."""
+
+
+class BuildError(RuntimeError):
+    """The driver's compiler rejected a program."""
+
+
+class OutOfDeviceMemory(RuntimeError):
+    """An allocation does not fit."""
+
+
+class DeviceIndexError(IndexError, RuntimeError):
+    """A kernel met an index out of range. PyTorch raises either base class for that, by operator."""
+
+
+def fault_error(code: int, index: int, size: int) -> Exception:
+    advice = "call torch.anygpu.synchronize() after each operator to find which"
+    if code == ZERO_DIVISOR:
+        return RuntimeError(f"ZeroDivisionError: an earlier operator on anygpu divided an integer by zero; {advice}")
+    return DeviceIndexError(
+        f"index {index} is out of range for a dimension of size {size}. An earlier indexing, embedding or loss "
+        f"operator on anygpu skipped it; check its indices or class labels, and {advice}"
+    )

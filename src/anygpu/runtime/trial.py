@@ -1,0 +1,59 @@
+"""The child process that tries one driver: `python -m anygpu.runtime.trial LIBRARY REPORT`."""
+
+from __future__ import annotations
+
+import ctypes
+import dataclasses
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from anygpu.lang.arguments import Buffer, Parameter
+from anygpu.lang.control import group_id
+from anygpu.lang.dtypes import int32
+from anygpu.lang.kernel import KernelCall
+from anygpu.lang.memory import Pointer
+from anygpu.lang.values import Value
+from anygpu.runtime import drivers
+from anygpu.runtime.description import Description, describe_all
+from anygpu.runtime.device import Device
+
+
+def _trial(output: Pointer, factor: Value) -> None:
+    output[group_id()] = group_id() * factor
+
+
+def _device_problem(description: Description) -> str | None:
+    try:
+        device = Device(description)
+        result = np.empty(4, np.int32)
+        block = device.allocator.allocate(result.nbytes)
+        device.run(KernelCall(_trial, (Buffer(block, int32), Parameter(7)), groups=4, group_size=1))
+        device.read(block, 0, result)
+    except Exception as error:
+        if description.kind == "CPU" and sys.platform == "linux" and not shutil.which("ld"):
+            return "its compiler needs the linker `ld`; install binutils"
+        return f"it cannot run a small kernel; update its driver ({str(error).strip()[:300]})"
+    return None if result.tolist() == [0, 7, 14, 21] else "it computes a small kernel wrongly; update its driver"
+
+
+def _judge(library: str) -> drivers.Verdict:
+    if library != drivers.SYSTEM:
+        try:
+            ctypes.CDLL(library)
+        except OSError as error:
+            return drivers.Verdict(library, f"it cannot be loaded ({error}); reinstall or remove it")
+    verdict = drivers.Verdict(library)
+    for description in describe_all(drivers.platforms([library])):
+        if problem := _device_problem(description):
+            verdict.device_problems[description.name] = problem
+        elif description.kind == "CPU":
+            verdict.has_cpu = True
+    return verdict
+
+
+if __name__ == "__main__":
+    Path(sys.argv[2]).write_text(json.dumps(dataclasses.asdict(_judge(sys.argv[1]))))

@@ -1,0 +1,85 @@
+"""How generated loops spread over a device. All but `vector_width` and whether to split are launch parameters."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from anygpu.lang.capabilities import Capabilities
+
+GROUP_SIZE = 256
+#: Workgroups that keep one of a GPU's compute units busy.
+_GROUPS_PER_UNIT = 8
+#: Less work than this, in elements, is not worth waking another core.
+_CPU_GRAIN = 1 << 14
+#: One accumulator adds at most this many numbers in a row, which bounds the rounding error.
+_LONGEST_CHAIN = 4096
+
+
+def _ceil(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def _bits(count: int) -> int:
+    """The exponent of the first power of two from `count` on."""
+    return max(count - 1, 0).bit_length()
+
+
+def vector_width(contiguous_sizes: Sequence[int], capabilities: Capabilities) -> int:
+    """`contiguous_sizes` are the element sizes of the accesses that run along the vector."""
+    if not capabilities.parallel_groups:
+        return capabilities.vector_bytes // 4
+    return min(8, 16 // max(contiguous_sizes)) if contiguous_sizes else 1
+
+
+def splits(rows: int, columns: int, along_columns: bool, capabilities: Capabilities) -> int:
+    """Into how many parts a reduction's columns go."""
+    units = capabilities.compute_units
+    if capabilities.parallel_groups:
+        rows_per_group, members = (1, GROUP_SIZE * 4) if along_columns else (128, 8)
+        groups = _ceil(rows, rows_per_group)
+        for_speed = min(units * _GROUPS_PER_UNIT // groups, columns // (8 * members)) if groups < 2 * units else 1
+        return max(for_speed if columns >= 32 * members else 1, _ceil(columns, _LONGEST_CHAIN * members))
+    if along_columns:
+        parts = _ceil(columns, _LONGEST_CHAIN * capabilities.vector_bytes // 4)
+        return _ceil(parts, units) * units if parts > 1 else 1
+    # Going down more lines than the prefetcher follows costs more than a second pass over partial sums.
+    streams_badly = columns > 64 and rows * columns > 1 << 18
+    return _ceil(columns, 32) if streams_badly or columns > _LONGEST_CHAIN else 1
+
+
+def split_share(column_units: int, split_count: int, along_columns: bool) -> int:
+    share = _ceil(column_units, split_count)
+    return _ceil(share, 16) * 16 if along_columns and split_count > 1 else share
+
+
+def member_bits(rows: int, columns: int, along_columns: bool, split_count: int, capabilities: Capabilities) -> int:
+    """The logarithm of a GPU team's size. `rows` and `columns` count vectors."""
+    most = _bits(GROUP_SIZE)
+    to_fill = _bits(_ceil(capabilities.compute_units * _GROUPS_PER_UNIT * GROUP_SIZE, rows * split_count))
+    if along_columns:
+        return min(most, _bits(columns), max(to_fill, 3, _bits(columns) - 2))
+    for_accuracy = _bits(_ceil(columns, _LONGEST_CHAIN))
+    return min(most - min(_bits(rows), 5), _bits(columns), max(to_fill, for_accuracy))
+
+
+def row_share(rows: int, elements: int, split_count: int, has_vectors: bool, capabilities: Capabilities) -> int:
+    """The rows of one workgroup, in kernels without teams."""
+    if capabilities.parallel_groups:
+        return GROUP_SIZE
+    groups = max(1, min(elements // _CPU_GRAIN, 4 * capabilities.compute_units) // split_count)
+    multiple = 16 if has_vectors else 1
+    return _ceil(_ceil(rows, groups), multiple) * multiple
+
+
+def scan_block(rows: int, length: int, capabilities: Capabilities) -> int:
+    if capabilities.parallel_groups and rows < capabilities.compute_units * GROUP_SIZE:
+        return length if length <= 256 else 64
+    return length if length <= _LONGEST_CHAIN else 1024
+
+
+def owners(rows: int, columns: int, capabilities: Capabilities) -> int:
+    """Among how many owners an ordered scatter divides its addresses: a power of two, and at least two."""
+    if not capabilities.parallel_groups:
+        return 1 << max(1, _bits(capabilities.compute_units))
+    wanted = _ceil(capabilities.compute_units * GROUP_SIZE * 8, rows)
+    return 1 << max(1, min(_bits(wanted), _bits(columns)))
