@@ -93,7 +93,11 @@ def _biased(gates: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
 # PyTorch calls these for any accelerator. Under the autograd key, their gradients come from their parts.
 @kernel(aten._thnn_fused_lstm_cell.default, keys=(KEY, "Autograd" + KEY))
 def _lstm_cell(
-    from_input: torch.Tensor, from_hidden: torch.Tensor, cell: torch.Tensor, input_bias: Any = None, hidden_bias: Any = None
+    from_input: torch.Tensor,
+    from_hidden: torch.Tensor,
+    cell: torch.Tensor,
+    input_bias: Any = None,
+    hidden_bias: Any = None,
 ) -> tuple[torch.Tensor, ...]:
     gates = _biased(from_input, input_bias) + _biased(from_hidden, hidden_bias)
     admit, forget, candidate, emit = gates.chunk(4, 1)
@@ -103,7 +107,11 @@ def _lstm_cell(
 
 @kernel(aten._thnn_fused_gru_cell.default, keys=(KEY, "Autograd" + KEY))
 def _gru_cell(
-    from_input: torch.Tensor, from_hidden: torch.Tensor, hidden: torch.Tensor, input_bias: Any = None, hidden_bias: Any = None
+    from_input: torch.Tensor,
+    from_hidden: torch.Tensor,
+    hidden: torch.Tensor,
+    input_bias: Any = None,
+    hidden_bias: Any = None,
 ) -> tuple[torch.Tensor, ...]:
     inputs, hiddens = _biased(from_input, input_bias).chunk(3, 1), _biased(from_hidden, hidden_bias).chunk(3, 1)
     reset, update = (inputs[0] + hiddens[0]).sigmoid(), (inputs[1] + hiddens[1]).sigmoid()

@@ -87,7 +87,7 @@ def _output_storages(tracer: Tracer, outputs: list[torch.Tensor], taken: set[Sto
     for position, tensor in sorted(enumerate(outputs), key=lambda item: tracer.base(item[1]).serial):
         base, node = tracer.base(tensor), tracer.read(tensor)
         is_whole = base.size == node.size and is_dense(tensor) and tensor.storage_offset() == 0
-        memory = graph.realize(base).storage if is_whole else None
+        memory = graph.place(base).storage if is_whole else None
         if memory is None or memory in taken or memory.length != node.size:
             target = graph.empty(node.shape, node.dtype, tensor.stride())
             graph.write(target, node, overwrites=False)
@@ -183,7 +183,11 @@ def _unsupported_dtype(args: Any, kwargs: Any) -> torch.dtype | None:
 
 def routine_for(op: Operator, args: Any, kwargs: dict[str, Any], floats_are_late: bool) -> Routine:
     device = _device_of(op, args, kwargs)
-    if _unsupported_dtype(args, kwargs) and op is not torch.ops.aten.copy_.default and (parts := operators.composite(op)):
+    if (
+        _unsupported_dtype(args, kwargs)
+        and op is not torch.ops.aten.copy_.default
+        and (parts := operators.composite(op))
+    ):
         # Such as `clone` or `zeros`, which need nothing but copies.
         return lambda args, kwargs, *_: parts(*args, **kwargs)
     tracer = Tracer(Graph(devices.opened(device).capabilities))

@@ -81,7 +81,7 @@ class Tracer(operators.DispatchMode):
         """The tensor's place in memory, to be written."""
         if any(stride == 0 and extent > 1 for stride, extent in zip(tensor.stride(), tensor.shape, strict=True)):
             raise OverlapError("more than one element of the written-to tensor refers")
-        self.graph.realize(self.base(tensor))
+        self.graph.place(self.base(tensor))
         return self.read(tensor)
 
     def write(self, tensor: torch.Tensor, value: Node) -> None:

@@ -43,10 +43,14 @@ def _same_bytes(first: torch.Tensor, second: torch.Tensor) -> bool:
 def _as_integers(tensor: torch.Tensor) -> torch.Tensor:
     """The same memory in a type that kernels can move; an element may become several, along a new last dimension."""
     size = min(tensor.itemsize, 8)
-    bits = torch.empty(0, dtype={1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[size], device=tensor.device)
+    bits = torch.empty(
+        0, dtype={1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[size], device=tensor.device
+    )
     parts = tensor.itemsize // size
     strides = [stride * parts for stride in tensor.stride()]
-    return bits.set_(tensor.untyped_storage(), int(tensor.storage_offset()) * parts, (*tensor.shape, parts), (*strides, 1))
+    return bits.set_(
+        tensor.untyped_storage(), int(tensor.storage_offset()) * parts, (*tensor.shape, parts), (*strides, 1)
+    )
 
 
 def _move_bits(target: torch.Tensor, source: torch.Tensor) -> None:
@@ -95,7 +99,11 @@ def copy(target: torch.Tensor, source: Any, non_blocking: bool = False) -> torch
     if not isinstance(source, torch.Tensor):
         return target.fill_(source)
     if target.device == source.device:
-        same_meaning = (target.dtype, target.is_conj(), target.is_neg()) == (source.dtype, source.is_conj(), source.is_neg())
+        same_meaning = (target.dtype, target.is_conj(), target.is_neg()) == (
+            source.dtype,
+            source.is_conj(),
+            source.is_neg(),
+        )
         if same_meaning and (target.dtype not in DTYPES or target.is_neg()):
             _move_bits(target, source.expand(target.shape))
         else:
@@ -119,7 +127,9 @@ KERNELS.update({(aten._copy_from.default, key): torch.library.fallthrough_kernel
 
 
 @kernel(aten._to_copy.default)
-def _to_copy(source: torch.Tensor, *, device: Any = None, dtype: Any = None, memory_format: Any = None, **rest: Any) -> Any:
+def _to_copy(
+    source: torch.Tensor, *, device: Any = None, dtype: Any = None, memory_format: Any = None, **rest: Any
+) -> Any:
     """Drops `non_blocking` and `pin_memory`, which ask for an allocator that only C++ can provide."""
     dtype = dtype or source.dtype
     if device is not None and device.type == NAME:

@@ -29,7 +29,7 @@ def outputs(op: Operator) -> list[str]:
 
 
 def is_factory(op: Operator) -> bool:
-    return _FACTORY_OPTIONS <= {name for name, _ in _inputs(op)}
+    return {name for name, _ in _inputs(op)} >= _FACTORY_OPTIONS
 
 
 def _name(op: Operator) -> str:
@@ -42,7 +42,9 @@ def is_in_place(op: Operator) -> bool:
 
 def _twin(op: Operator, name: str) -> Operator | None:
     for other in overloads(getattr(aten, name)) if hasattr(aten, name) else ():
-        inputs = [each for each in _inputs(other) if not (outputs(op) and is_factory(other) and each[0] in _FACTORY_OPTIONS)]
+        inputs = [
+            each for each in _inputs(other) if not (outputs(op) and is_factory(other) and each[0] in _FACTORY_OPTIONS)
+        ]
         if other is not op and not outputs(other) and inputs == _inputs(op):
             return other
     return None

@@ -85,7 +85,9 @@ class Fused:
                 names: dict[Var, Var] = {}
                 for row in self.first.rows:
                     wanted = row.extent, address.coefficient(row)
-                    matches = (v for v in loop.rows if v not in names and (v.extent, load.form.coefficient(v)) == wanted)
+                    matches = (
+                        v for v in loop.rows if v not in names and (v.extent, load.form.coefficient(v)) == wanted
+                    )
                     if wanted[1] and (match := next(matches, None)):
                         names[match] = row
                 others = tuple(variable for variable in loop.rows if variable not in names)

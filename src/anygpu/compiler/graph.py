@@ -75,7 +75,7 @@ class Node:
         self.strides = self.placement.strides if self.placement else dense_strides(shape)
         self._compute = compute
         self._sources, self._cost = sources, cost
-        self._values: dict[Index, Expr] = {}
+        self._values: dict[tuple[Index, int], Expr] = {}
 
     @property
     def rank(self) -> int:
@@ -103,11 +103,12 @@ class Node:
         if mask or self.placement:
             placement = self.graph.realize(self)
             return Load(placement.storage, placement.address(index), mask)
-        index = tuple(index)
-        if index not in self._values:
+        # Expressions from before an overwrite would load the new values.
+        key = tuple(index), self.graph.overwrite_count
+        if key not in self._values:
             assert not isinstance(self._compute, Placement)
-            self._values[index] = self._compute(index)
-        return self._values[index]
+            self._values[key] = self._compute(key[0])
+        return self._values[key]
 
 
 class Graph:
@@ -115,6 +116,7 @@ class Graph:
         self.capabilities = capabilities
         self.steps: list[Step] = []
         self.serials = itertools.count()
+        self.overwrite_count = 0
         self._snapshots: dict[tuple[Storage, int], Storage] = {}
 
     def placed(self, storage: Storage, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> Node:
@@ -166,7 +168,7 @@ class Graph:
         return result
 
     def view(self, base: Node, shape: Shape, strides: Shape, offset: int) -> Node:
-        """What lies at these strides in the memory that `base` has, or would have."""
+        """What lies now at these strides in the memory that `base` has, or would have."""
         if base.placement is None and 0 not in shape:
             if (shape, strides, offset) == (base.shape, base.strides, 0):
                 return base
@@ -182,20 +184,24 @@ class Graph:
                 result = self.reindex(base, shape, base_index)
                 result.strides = dense_strides(shape, strides)
                 return result
-        placement = self.realize(base)
+        placement = self.place(base)
         return self.placed(placement.storage, shape, strides, placement.offset + offset)
 
-    def realize(self, node: Node) -> Placement:
-        """Put the node in memory. One that was read before its storage was overwritten gets a copy from then."""
+    def place(self, node: Node) -> Placement:
+        """Put the node in memory, and say where. That memory may have been overwritten since."""
         if node.placement is None:
             target = self.empty(node.shape, node.dtype, node.strides)
             self.write(target, node, overwrites=False)
             node.placement = target.placement
         assert node.placement is not None
-        storage, version = node.placement.storage, node.placement.version
-        if version < len(storage.overwritten_by):
-            node.placement = node.placement._replace(storage=self._snapshot(storage, version), version=0)
         return node.placement
+
+    def realize(self, node: Node) -> Placement:
+        """Memory that holds the node's values now: a copy from before, if its own was overwritten."""
+        placement = self.place(node)
+        if placement.version < len(placement.storage.overwritten_by):
+            return placement._replace(storage=self._snapshot(placement.storage, placement.version), version=0)
+        return placement
 
     def _snapshot(self, storage: Storage, version: int) -> Storage:
         if (storage, version) not in self._snapshots:
@@ -209,6 +215,7 @@ class Graph:
     def add(self, step: Step) -> None:
         self.steps.append(step)
         if step.overwrites:
+            self.overwrite_count += 1
             step.store.storage.overwritten_by.append(step)
 
     def write(self, target: Node, value: Node, *, overwrites: bool = True) -> None:
@@ -244,7 +251,9 @@ class Graph:
         body = cast(node.at(index_of(loop_variables)), dtype)
         result = self.empty(shape, dtype, dense_strides(shape, [node.strides[dim] for dim in kept]))
         assert result.placement is not None
-        address = result.placement.address([Affine() if dim in dims else Affine.of(loop_variables[dim]) for dim in kept])
+        address = result.placement.address(
+            [Affine() if dim in dims else Affine.of(loop_variables[dim]) for dim in kept]
+        )
         rows = [variable for dim, variable in enumerate(loop_variables) if dim not in dims]
         columns = [loop_variables[dim] for dim in dims]
         self._reduce(combine, body, rows, columns, lambda total: Store(result.placement.storage, address, total))
@@ -273,7 +282,9 @@ class Graph:
             partial = self._partial_results(part, ordered_rows, body.dtype)
             own_part = partial.form - Affine.of(part) * volume(rows)
             store = Store(partial.storage, own_part, Reduce(combine, body))
-        self.add(Loop(store=store, rows=ordered_rows, columns=ordered_columns, along_columns=along_columns, splits=splits))
+        self.add(
+            Loop(store=store, rows=ordered_rows, columns=ordered_columns, along_columns=along_columns, splits=splits)
+        )
         if splits > 1:
             self._reduce(combine, partial, ordered_rows, [part], finish)
 

@@ -39,7 +39,9 @@ class Affine:
         totals: dict[Term, int] = {}
         for term, coefficient in terms:
             totals[term] = totals.get(term, 0) + coefficient
-        return cls(tuple(sorted((item for item in totals.items() if item[1]), key=lambda item: item[0].serial)), constant)
+        return cls(
+            tuple(sorted((item for item in totals.items() if item[1]), key=lambda item: item[0].serial)), constant
+        )
 
     def __add__(self, other: Affine | int) -> Affine:
         if isinstance(other, int):
@@ -113,7 +115,9 @@ def coalesce(loop_variables: Sequence[Var], forms: Sequence[Affine]) -> list[tup
     """Merge neighbours that every form steps through as one. Each loop is its fastest variable and its extent."""
     loops: list[tuple[Var, int]] = []
     for variable in loop_variables:
-        if loops and all(form.coefficient(loops[-1][0]) == form.coefficient(variable) * variable.extent for form in forms):
+        if loops and all(
+            form.coefficient(loops[-1][0]) == form.coefficient(variable) * variable.extent for form in forms
+        ):
             loops[-1] = variable, loops[-1][1] * variable.extent
         else:
             loops.append((variable, variable.extent))

@@ -87,7 +87,9 @@ class Flattener:
         return self._numbers[key]
 
     def _form(self, form: Affine, names: Mapping[Var, Var], known: Mapping[Any, int]) -> Affine:
-        terms = ((t if isinstance(t, Var) else self._terms[known[t]], factor) for t, factor in form.renamed(names).terms)
+        terms = (
+            (t if isinstance(t, Var) else self._terms[known[t]], factor) for t, factor in form.renamed(names).terms
+        )
         return Affine.sum(terms, form.constant)
 
     def _flatten(self, expr: ex.Expr, names: Mapping[Var, Var], known: Mapping[ex.Expr, int], columns: Hashable) -> int:
@@ -114,7 +116,12 @@ class Flattener:
             case ex.NonZero():
                 kind, detail = "nonzero", None
             case ex.Reduce():
-                kind, detail, identity, varies = "scan" if expr.running else "reduce", expr.combine, columns, expr.running
+                kind, detail, identity, varies = (
+                    "scan" if expr.running else "reduce",
+                    expr.combine,
+                    columns,
+                    expr.running,
+                )
             case _:
                 kind, detail = "sums", None
         key = kind, expr.dtype, operands, None if kind == "constant" else detail, identity

@@ -77,7 +77,9 @@ def loop_call(kernel: Fused, kept: Container[Storage], capabilities: Capabilitie
         for columns, loops in column_loops.items()
     }
     if on_gpu and first.reduces:
-        bits = tuning.member_bits(row_units, split_share[first.columns], first.along_columns, first.splits, capabilities)
+        bits = tuning.member_bits(
+            row_units, split_share[first.columns], first.along_columns, first.splits, capabilities
+        )
         share, teams = tuning.GROUP_SIZE >> bits, Teams(Parameter(bits, name="member_bits"), first.along_columns)
     else:
         share = tuning.row_share(row_units, elements, first.splits, not first.along_columns, capabilities)

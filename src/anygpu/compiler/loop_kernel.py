@@ -31,7 +31,9 @@ class Space(NamedTuple):
     def at(self, outer: Point, unit: Value) -> Point:
         assert self.last_extent is not None
         *digits, last = self.axis.digits(unit)
-        return outer.inside(self.first_loop, [*digits, last * self.width], self.width, self.last_extent - last * self.width)
+        return outer.inside(
+            self.first_loop, [*digits, last * self.width], self.width, self.last_extent - last * self.width
+        )
 
     def sweep(self, outer: Point, start: Value, stop: Value, step: Int = 1) -> Iterator[Point]:
         if self.last_extent is not None:
@@ -91,7 +93,9 @@ class _Team(NamedTuple):
         for level in loop(0, self.bits, name="level"):
             distance = as_value(self.size) >> (level + 1)
             with when(distance > self.member):
-                pair = (cells.load(at * width, width, aligned=True) for at in (thread, thread + distance * self.spacing))
+                pair = (
+                    cells.load(at * width, width, aligned=True) for at in (thread, thread + distance * self.spacing)
+                )
                 cells.store(thread * width, combine.function(*pair), aligned=True)
             barrier()
         total = cells.load((thread - self.member * self.spacing) * width, width, aligned=True)

@@ -98,7 +98,9 @@ def product_call(step: Product, capabilities: Capabilities) -> KernelCall:
     dtype = index_type(flattener.largest_index())
     loops = [step.split, *(variable for variable, _ in batch + rows + columns)]
     instructions, writes = flattener.finish(loops, loops[-1:], width, dtype, uses_alignment=width > 1)
-    output = Output(_axis(batch), _axis(rows), _axis(columns), width, _Epilogue(instructions, writes, dtype, not on_gpu))
+    output = Output(
+        _axis(batch), _axis(rows), _axis(columns), width, _Epilogue(instructions, writes, dtype, not on_gpu)
+    )
     a, b = _view(step.a, step, step.rows, on_gpu), _view(step.b, step, step.columns, on_gpu)
     arguments = step.schedule, step.schedule.grid(step.shape, step.blocks), a, b, output
     return KernelCall(matmul, arguments, step.blocks.groups(step.shape), step.schedule.group_size)

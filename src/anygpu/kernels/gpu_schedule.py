@@ -46,7 +46,9 @@ class GpuSchedule:
     def local_bytes(self) -> int:
         """The most that staging takes, whichever way round the operands lie."""
         ways = (False, True) if self._reads_either_way else (False,)
-        slices = (max(Staging(rows, self.depth, self.atom.operand, way).byte_count for way in ways) for rows in self.shape)
+        slices = (
+            max(Staging(rows, self.depth, self.atom.operand, way).byte_count for way in ways) for rows in self.shape
+        )
         return self.stages * sum(slices)
 
     @property

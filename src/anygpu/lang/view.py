@@ -51,7 +51,9 @@ class Axis(NamedTuple):
         last = self.inner[-1]
         for run in loop(last.divide(start)[0], last.divide(stop + (last.value - 1))[0], name="run"):
             base = run * last.value
-            yield Run(split_index(run, self.inner[:-1]), maximum(start - base, 0), minimum(stop - base, last.value), base)
+            yield Run(
+                split_index(run, self.inner[:-1]), maximum(start - base, 0), minimum(stop - base, last.value), base
+            )
 
 
 def moved(position: Position, by: Position) -> Position:

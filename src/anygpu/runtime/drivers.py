@@ -14,7 +14,7 @@ import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -65,33 +65,30 @@ def _unregistered() -> list[str]:
 
 
 @contextmanager
-def _loader_settings(libraries: Sequence[str]) -> Iterator[dict[str, str]]:
-    """Environment variables under which pyopencl's loader sees these libraries and no others."""
-    if SYSTEM in libraries:
-        yield {}
-        return
-    with tempfile.TemporaryDirectory(prefix="anygpu-") as folder:
-        for position, library in enumerate(libraries):
-            Path(folder, f"{position:02}.icd").write_bytes(os.fsencode(library) + b"\n")
-        yield {"OCL_ICD_VENDORS": folder, "OCL_ICD_FILENAMES": "", "PYOPENCL_HOME": folder}
+def _loader_sees_only(libraries: Sequence[str]) -> Iterator[None]:
+    """The loader reads its settings once, so they are put back for the sake of child processes."""
+    names = "OCL_ICD_VENDORS", "PYOPENCL_HOME", "OCL_ICD_FILENAMES"
+    previous = {name: os.environ.pop(name) for name in names if name in os.environ}
+    try:
+        with tempfile.TemporaryDirectory(prefix="anygpu-") as folder:
+            for position, library in enumerate(libraries):
+                Path(folder, f"{position:02}.icd").write_bytes(os.fsencode(library) + b"\n")
+            # pyopencl's loader also searches PYOPENCL_HOME, where the embedded driver lies.
+            os.environ.update(OCL_ICD_VENDORS=folder, PYOPENCL_HOME=folder)
+            yield
+    finally:
+        for name in names:
+            os.environ.pop(name, None)
+        os.environ.update(previous)
 
 
 def platforms(libraries: Sequence[str]) -> list[cl.Platform]:
-    """Load the libraries. The loader reads its settings once, so they are put back for child processes."""
     pocl.configure()
-    with _loader_settings(libraries) as settings:
-        previous = {name: os.environ.get(name) for name in settings}
-        os.environ.update(settings)
+    with nullcontext() if SYSTEM in libraries else _loader_sees_only(libraries), pocl.keeping_signal_handlers():
         try:
             return cl.get_platforms()
         except cl.Error:
             return []
-        finally:
-            for name, value in previous.items():
-                if value is None:
-                    del os.environ[name]
-                else:
-                    os.environ[name] = value
 
 
 def _fingerprint(library: str) -> str:
@@ -113,7 +110,9 @@ def _run_trial(library: str) -> Verdict:
         if report.exists():
             return Verdict(**json.loads(report.read_text()))
     last_words = "".join(f": {line}" for line in child.stderr.decode(errors="replace").strip().splitlines()[-1:])
-    return Verdict(library, f"it crashed a test process (status {child.returncode}{last_words}); reinstall or remove it")
+    return Verdict(
+        library, f"it crashed a test process (status {child.returncode}{last_words}); reinstall or remove it"
+    )
 
 
 def _judge(library: str) -> Verdict:

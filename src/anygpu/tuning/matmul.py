@@ -81,8 +81,14 @@ def gpu_schedules(dtype: DType, capabilities: Capabilities) -> list[GpuSchedule]
             # Each twin has two barriers, and PoCL's compile time grows steeply with their number.
             return [GpuSchedule(atom, copies((2, 2), (1, 2), 32), 32, 3, copy)]
         tiers = [
-            [GpuSchedule(atom, copies((2, 2), (4, 8), 32), depth, stages, copy) for depth, stages in ((64, 3), (32, 2))],
-            [GpuSchedule(atom, copies((2, 2), (2, 4), 32), depth, stages, copy) for depth, stages in ((64, 3), (32, 3))],
+            [
+                GpuSchedule(atom, copies((2, 2), (4, 8), 32), depth, stages, copy)
+                for depth, stages in ((64, 3), (32, 2))
+            ],
+            [
+                GpuSchedule(atom, copies((2, 2), (2, 4), 32), depth, stages, copy)
+                for depth, stages in ((64, 3), (32, 3))
+            ],
         ]
     else:
         width = 16 // dtype.computed_as.size

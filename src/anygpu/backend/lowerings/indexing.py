@@ -96,7 +96,9 @@ def _embedding(call: Call, table: Node, indices: Node, *args: Any) -> Node:
 def _index_put(call: Call, x: Node, indices: Sequence[Node | None], values: Node, accumulate: bool = False) -> None:
     require(values.dtype is x.dtype)
     shape, spanned, selection = _advanced(x, indices)
-    require(values.rank <= len(shape) and all(a in (1, b) for a, b in zip(values.shape[::-1], shape[::-1], strict=False)))
+    require(
+        values.rank <= len(shape) and all(a in (1, b) for a, b in zip(values.shape[::-1], shape[::-1], strict=False))
+    )
     target = call.tracer.target(call.meta_args[0])
     ordered.scatter(target, call.graph.broadcast(values, shape), selection, spanned, SUM if accumulate else None)
 
@@ -157,7 +159,9 @@ lowers(aten.scatter_add_.default)(functools.partial(_scatter, reduce="sum"))
 
 
 @lowers(aten.scatter_reduce_.two)
-def _scatter_reduce(call: Call, x: Node, dim: int, indices: Node, source: Node, reduce: str, include_self: bool = True) -> None:
+def _scatter_reduce(
+    call: Call, x: Node, dim: int, indices: Node, source: Node, reduce: str, include_self: bool = True
+) -> None:
     combine: Combine | None = _COMBINES.get(reduce)
     require(combine, f"with reduce={reduce}")
     assert combine is not None
@@ -170,7 +174,9 @@ def _scatter_reduce(call: Call, x: Node, dim: int, indices: Node, source: Node, 
 def _flip(call: Call, x: Node, dims: Sequence[int]) -> Node:
     flipped = {dim % x.rank for dim in dims} if x.rank else ()
     return call.graph.reindex(
-        x, x.shape, lambda index: [at * -1 + (x.shape[dim] - 1) if dim in flipped else at for dim, at in enumerate(index)]
+        x,
+        x.shape,
+        lambda index: [at * -1 + (x.shape[dim] - 1) if dim in flipped else at for dim, at in enumerate(index)],
     )
 
 

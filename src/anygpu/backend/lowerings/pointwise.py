@@ -37,8 +37,7 @@ def _plain(target: Any, function: Callable[..., Value], cost: int = 1, *, on_boo
     lowers(target, late_floats=True)(lower)
 
 
-for _name in """acos acosh asin asinh atan atan2 atanh cos cosh erf erfc exp exp2 expm1 hypot lgamma log log10 log1p
-        log2 rsqrt sin sinh sqrt tan tanh""".split():
+for _name in ["acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "cos", "cosh", "erf", "erfc", "exp", "exp2", "expm1", "hypot", "lgamma", "log", "log10", "log1p", "log2", "rsqrt", "sin", "sinh", "sqrt", "tan", "tanh"]:
     _plain(getattr(aten, _name), functions.builtin(_name), EXPENSIVE)
 for _target, _name in {aten.ceil: "ceil", aten.floor: "floor", aten.trunc: "trunc", aten.round.default: "rint"}.items():
     _plain(_target, functions.builtin(_name, identity_on_integers=True), on_bool=False)
@@ -179,7 +178,7 @@ def _clamp(call: Call, x: Node, min: Operand | None = None, max: Operand | None 
     return apply(call, combines.smaller if min is None else combines.larger, x, bound)
 
 
-@lowers(aten.where.self)
+@lowers(aten.where.self, aten.where.ScalarOther, aten.where.ScalarSelf, aten.where.Scalar)
 def _where(call: Call, condition: Node, if_true: Operand, if_false: Operand) -> Node:
     choices = call.node(if_true, call.dtype), call.node(if_false, call.dtype)
     return call.graph.map(where, call.dtype, call.node(condition, bool_), *choices)

@@ -82,7 +82,9 @@ class _Adaptive(NamedTuple):
         return _computed(operator.floordiv, (place + 1) * self.windows - 1, self.size)
 
 
-def _sliding(call: Call, x: Node, length: Any, stride: Any, padding: Any, dilation: Any, counts_padding: bool = False) -> list[_Sliding]:
+def _sliding(
+    call: Call, x: Node, length: Any, stride: Any, padding: Any, dilation: Any, counts_padding: bool = False
+) -> list[_Sliding]:
     rank = 3 if "3d" in call.op.name() else 2
     require(x.dtype is not bool_)
     listed = [[entry] if isinstance(entry, int) else entry for entry in (length, stride or length, padding, dilation)]
@@ -91,14 +93,20 @@ def _sliding(call: Call, x: Node, length: Any, stride: Any, padding: Any, dilati
 
 
 def _windows(
-    x: Node, shape: Sequence[int], axes: Sequence[_Sliding], element: Callable[[Index, Index, Expr | None], Expr], dtype: Any
+    x: Node,
+    shape: Sequence[int],
+    axes: Sequence[_Sliding],
+    element: Callable[[Index, Index, Expr | None], Expr],
+    dtype: Any,
 ) -> tuple[Node, range]:
     """A node with a dimension more for each axis's taps. `element` gets the window, the place, and if that exists."""
     rank = len(axes)
 
     def compute(index: Index) -> Expr:
         window, taps = index[:-rank], index[-rank:]
-        places = [axis.start(at) + tap * axis.dilation for axis, at, tap in zip(axes, window[-rank:], taps, strict=True)]
+        places = [
+            axis.start(at) + tap * axis.dilation for axis, at, tap in zip(axes, window[-rank:], taps, strict=True)
+        ]
         exists = functools.reduce(both, (within(place, axis.size) for axis, place in zip(axes, places, strict=True)))
         return element(window, (*window[:-rank], *places), exists)
 
@@ -118,11 +126,15 @@ def _place_of_rank(rank: Value) -> Value:
 
 
 @lowers(aten.max_pool2d_with_indices.default, aten.max_pool3d_with_indices.default)
-def _max_pool(call: Call, x: Node, length: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1, *_: Any) -> tuple[Node, Node]:
+def _max_pool(
+    call: Call, x: Node, length: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1, *_: Any
+) -> tuple[Node, Node]:
     graph, shape, axes = call.graph, call.result[0].shape, _sliding(call, x, length, stride, padding, dilation)
     plane = dense_strides(x.shape[-len(axes) :])
     require(plane[0] * axes[0].size < int32.highest)
-    values, taps = _windows(x, shape, axes, lambda _, at, exists: masked(x.at(at, exists), exists, x.dtype.lowest), x.dtype)
+    values, taps = _windows(
+        x, shape, axes, lambda _, at, exists: masked(x.at(at, exists), exists, x.dtype.lowest), x.dtype
+    )
     largest = graph.reduce(MAXIMUM, values, taps, keepdim=False)
 
     def rank(window: Index, at: Index, exists: Expr | None) -> Expr:
@@ -136,19 +148,30 @@ def _max_pool(call: Call, x: Node, length: Any, stride: Any = (), padding: Any =
 def _divided(value: Expr, axes: Sequence[Any], window: Index, divisor: int | None) -> Expr:
     dtype = value.dtype.computed_as
     counts = [_number(axis.count(at)) for axis, at in zip(axes, window[-len(axes) :], strict=True)]
-    count = Constant(divisor, dtype) if divisor else functools.reduce(functools.partial(Apply, operator.mul, int64), counts)
+    count = (
+        Constant(divisor, dtype) if divisor else functools.reduce(functools.partial(Apply, operator.mul, int64), counts)
+    )
     return Apply(operator.truediv, dtype, cast(value, dtype), cast(count, dtype))
 
 
 @lowers(aten.avg_pool2d.default, aten.avg_pool3d.default)
 def _average_pool(
-    call: Call, x: Node, length: Any, stride: Any = (), padding: Any = 0, ceil_mode: bool = False, counts_padding: bool = True, divisor: int | None = None
+    call: Call,
+    x: Node,
+    length: Any,
+    stride: Any = (),
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    counts_padding: bool = True,
+    divisor: int | None = None,
 ) -> Node:
     require(x.dtype.is_float and divisor != 0)
     axes = _sliding(call, x, length, stride, padding, 1, counts_padding)
     values, taps = _windows(x, call.shape, axes, lambda _, at, exists: masked(x.at(at, exists), exists, 0), x.dtype)
     sums = call.graph.reduce(SUM, values, taps, keepdim=False)
-    return Node(call.graph, call.shape, sums.dtype, lambda index: _divided(sums.at(index), axes, index, divisor), [sums])
+    return Node(
+        call.graph, call.shape, sums.dtype, lambda index: _divided(sums.at(index), axes, index, divisor), [sums]
+    )
 
 
 def _gathered(gradient: Node, x: Node, axes: Sequence[Any], share: Callable[[Index, Index, Expr | None], Expr]) -> Node:
@@ -175,7 +198,15 @@ def _if_chosen(gradient: Value, chosen: Value, place: Value) -> Value:
 
 @lowers(aten.max_pool2d_with_indices_backward.default, aten.max_pool3d_with_indices_backward.default)
 def _max_pool_backward(
-    call: Call, gradient: Node, x: Node, length: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool, chosen: Node
+    call: Call,
+    gradient: Node,
+    x: Node,
+    length: Any,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    ceil_mode: bool,
+    chosen: Node,
 ) -> Node:
     axes = _sliding(call, x, length, stride, padding, dilation)
     plane = dense_strides(x.shape[-len(axes) :])
@@ -188,12 +219,22 @@ def _max_pool_backward(
 
 
 def _spread(gradient: Node, x: Node, axes: Sequence[Any], divisor: int | None = None) -> Node:
-    return _gathered(gradient, x, axes, lambda _, window, covers: _divided(gradient.at(window, covers), axes, window, divisor))
+    return _gathered(
+        gradient, x, axes, lambda _, window, covers: _divided(gradient.at(window, covers), axes, window, divisor)
+    )
 
 
 @lowers(aten.avg_pool2d_backward.default, aten.avg_pool3d_backward.default)
 def _average_pool_backward(
-    call: Call, gradient: Node, x: Node, length: Any, stride: Any, padding: Any, ceil_mode: bool, counts_padding: bool, divisor: int | None
+    call: Call,
+    gradient: Node,
+    x: Node,
+    length: Any,
+    stride: Any,
+    padding: Any,
+    ceil_mode: bool,
+    counts_padding: bool,
+    divisor: int | None,
 ) -> Node:
     return _spread(gradient, x, _sliding(call, x, length, stride, padding, 1, counts_padding), divisor)
 

@@ -83,7 +83,9 @@ def _dropped(node: Node, dims: Sequence[int], keepdim: bool) -> Node:
 
 
 @lowers(aten.var_mean.correction)
-def _var_mean(call: Call, x: Node, dim: Dims = None, correction: Any = None, keepdim: bool = False) -> tuple[Node, Node]:
+def _var_mean(
+    call: Call, x: Node, dim: Dims = None, correction: Any = None, keepdim: bool = False
+) -> tuple[Node, Node]:
     """In two passes, which do not cancel as a sum of squares does."""
     require(x.dtype.is_float)
     dims = _dims(x, dim)
@@ -101,7 +103,9 @@ def _place_if_extreme(x: Value, extreme: Value, place: Value) -> Value:
     return where(x.equals(extreme) | x.differs(x), place, place.dtype.highest)
 
 
-def _extreme_and_place(combine: Combine, call: Call, x: Node, dim: Dims = None, keepdim: bool = False) -> tuple[Node, Node]:
+def _extreme_and_place(
+    combine: Combine, call: Call, x: Node, dim: Dims = None, keepdim: bool = False
+) -> tuple[Node, Node]:
     graph, dims = call.graph, _dims(x, dim)
     require(_count(x, dims))
     extreme = graph.reduce(combine, x, dims)

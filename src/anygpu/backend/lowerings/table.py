@@ -151,9 +151,7 @@ def served_packets() -> set[Packet]:
 # These return views or plain values, read beyond their input's elements, or only allocate.
 _LEFT_TO_PYTORCH = frozenset(
     getattr(aten, name)
-    for name in """_unsafe_view unsafe_split unsafe_split_with_sizes unsafe_chunk as_strided_copy as_strided_scatter
-    empty_like new_empty new_empty_strided empty_permuted resize resize_ resize_as resize_as_ lift sym_size sym_stride
-    sym_numel sym_storage_offset is_same_size is_coalesced split_with_sizes_copy unbind_copy _chunk_cat""".split()
+    for name in ["_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "unsafe_chunk", "as_strided_copy", "as_strided_scatter", "empty_like", "new_empty", "new_empty_strided", "empty_permuted", "resize", "resize_", "resize_as", "resize_as_", "lift", "sym_size", "sym_stride", "sym_numel", "sym_storage_offset", "is_same_size", "is_coalesced", "split_with_sizes_copy", "unbind_copy", "_chunk_cat"]
 )
 
 

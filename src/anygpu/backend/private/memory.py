@@ -51,7 +51,17 @@ def tensor_maker(
     numbers = (ctypes.c_int64 * (2 * len(shape)))(*shape, *strides)
     start = ctypes.addressof(numbers)
     description = _DESCRIPTION.pack(
-        _EXTENSION_DEVICE, index, len(shape), _TYPE_CODES[dtype], 8 * dtype.itemsize, 1, start, start + 8 * len(shape), 0, 0, 0
+        _EXTENSION_DEVICE,
+        index,
+        len(shape),
+        _TYPE_CODES[dtype],
+        8 * dtype.itemsize,
+        1,
+        start,
+        start + 8 * len(shape),
+        0,
+        0,
+        0,
     )
 
     def make(address: int, _keep_alive: object = numbers) -> torch.Tensor:

@@ -36,7 +36,13 @@ class Argument(NamedTuple):
 @functools.cache
 def arguments(op: Operator) -> list[Argument]:
     return [
-        Argument(each.name, str(each.type), bool(each.alias_info and each.alias_info.is_write), each.is_out, each.default_value)
+        Argument(
+            each.name,
+            str(each.type),
+            bool(each.alias_info and each.alias_info.is_write),
+            each.is_out,
+            each.default_value,
+        )
         for each in op._schema.arguments
     ]
 

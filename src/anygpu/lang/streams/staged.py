@@ -97,7 +97,9 @@ class _Copier:
         mine = tile.at(self._row, self._column)
         for (row, column), register in zip(self._offsets, registers, strict=True):
             decodes = register.dtype is not self._staging.dtype
-            mine.store(row, column, decode_half(register, self._view.pointer.dtype) if decodes else register, self._layout)
+            mine.store(
+                row, column, decode_half(register, self._view.pointer.dtype) if decodes else register, self._layout
+            )
 
     def start(self, copy: AsyncCopy, k: Int, stop: Value, tile: Tile) -> None:
         mine = tile.at(self._row, self._column)
