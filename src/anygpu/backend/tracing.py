@@ -111,7 +111,9 @@ class Tracer(operators.DispatchMode):
     def call(self, op: Operator, *args: Any, **kwargs: Any) -> Any:
         if lowering := table.find(op):
             return self._lower(op, lowering, args, kwargs)
-        if op.is_view or op is aten._unsafe_view.default or torch.Tag.inplace_view in op.tags:
+        is_view = op.is_view or op is aten._unsafe_view.default or torch.Tag.inplace_view in op.tags
+        # Composites such as `reshape` and `to` are views only sometimes.
+        if is_view and operators.takes_backend_kernel(op):
             return op(*args, **kwargs)
         if op in self._active:
             raise Unsupported("" if op is self._active[0] else f"it needs {op.name()}")

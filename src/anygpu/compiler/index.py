@@ -99,7 +99,7 @@ def dot(index: Sequence[Affine], strides: Sequence[int], offset: int = 0) -> Aff
 def dense_strides(shape: Sequence[int], like: Sequence[int] | None = None) -> Shape:
     """Strides without gaps: row-major, or with the dimensions in the order of the strides `like`."""
     strides, step = [0] * len(shape), 1
-    for dim in sorted(reversed(range(len(shape))), key=lambda dim: like[dim] if like else 0):
+    for dim in sorted(range(len(shape))[::-1], key=lambda dim: like[dim] if like else 0):
         strides[dim] = step
         step *= max(shape[dim], 1)
     return tuple(strides)
