@@ -2,6 +2,8 @@
 
 import os
 
+__version__ = "0.1.0"
+
 if os.environ.get("ANYGPU_REGISTER") != "0":
     from anygpu.backend import register
 

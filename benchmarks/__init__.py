@@ -1,0 +1,1 @@
+"""Times anygpu beside its peers: `python -m benchmarks --help`."""

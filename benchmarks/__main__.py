@@ -1,0 +1,98 @@
+"""Time anygpu beside PyTorch: CUDA where anygpu runs on an NVIDIA GPU, and the CPU elsewhere."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import ctypes.util
+import importlib
+import json
+import platform
+import sys
+from pathlib import Path
+
+import torch
+
+from benchmarks import report
+from benchmarks.comparison import Outcome, compare
+from benchmarks.groups import GROUPS, memory
+from benchmarks.peer import Peer, PeerError
+from benchmarks.worker import Address
+
+
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("filters", nargs="*", help=f"a group ({', '.join(GROUPS)}), or part of GROUP/ROW; default: all")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write every measurement there")
+    parser.add_argument("--rounds", type=int, default=5, help="timed rounds of each peer (default: 5)")
+    parser.add_argument("--no-peak-memory", action="store_true", help="on a CPU it takes two more processes a model")
+    parser.add_argument("--no-clblast", action="store_true", help="leave out CLBlast, which is slow on a CPU")
+    arguments = parser.parse_args()
+    if arguments.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    return arguments
+
+
+def _select(filters: list[str], large: bool) -> list[Address]:
+    chosen = []
+    for group in GROUPS:
+        module = importlib.import_module(f"benchmarks.groups.{group}")
+        names = [row.name for row in module.rows(large)]
+        words = [f"{word}/" if word in GROUPS else word for word in filters or [""]]
+        wanted = {name for name in names if any(word in f"{group}/{name}" for word in words)}
+        if wanted and module is memory:
+            wanted.add(memory.COPY)
+        chosen += [Address(module.__name__, name, large) for name in names if name in wanted]
+    return chosen
+
+
+def _run(arguments: argparse.Namespace, cleanup: contextlib.ExitStack) -> list[Outcome]:
+    descriptions = {}
+
+    def started(name: str) -> Peer:
+        peer = cleanup.enter_context(contextlib.closing(Peer(name)))
+        descriptions[name] = peer.start()
+        print(f"{name}: {descriptions[name]['device']} ({descriptions[name]['version']})", flush=True)
+        return peer
+
+    peers = [started("anygpu")]
+    large = "NVIDIA" in descriptions["anygpu"]["vendor"] and torch.backends.cuda.is_built()
+    addresses = _select(arguments.filters, large)
+    if not addresses:
+        sys.exit(f"No row matches {' or '.join(arguments.filters)}. The groups are {', '.join(GROUPS)}.")
+    peers.append(started("cuda" if large else "cpu"))
+    clblast = []
+    if not arguments.no_clblast and any(address.row().clblast for address in addresses):
+        if ctypes.util.find_library("clblast"):
+            clblast.append(started("CLBlast"))
+        else:
+            print("CLBlast is left out: its library (Debian's libclblast1) is not installed.")
+    print(f"Python {platform.python_version()} on {platform.platform()}\n{report.LEGEND}")
+    outcomes: list[Outcome] = []
+    for address in addresses:
+        rivals = peers + clblast if address.row().clblast else peers
+        outcome = compare(address, rivals, arguments.rounds, memory=not arguments.no_peak_memory)
+        if not outcomes or outcomes[-1].group != outcome.group:
+            print(report.heading(outcome))
+        print(report.line(outcome, outcomes), flush=True)
+        outcomes.append(outcome)
+        # Written after every row, so that an interrupted run keeps what it measured.
+        if arguments.json:
+            rows = [report.record(each) for each in outcomes]
+            arguments.json.write_text(json.dumps({"peers": descriptions, "rows": rows}, indent=1))
+    return outcomes
+
+
+def main() -> None:
+    arguments = _arguments()
+    try:
+        with contextlib.ExitStack() as cleanup:
+            outcomes = _run(arguments, cleanup)
+    except PeerError as error:
+        sys.exit(str(error))
+    if failed := [outcome.name for outcome in outcomes if outcome.failure]:
+        sys.exit(f"\n{len(failed)} of {len(outcomes)} rows failed: {', '.join(failed)}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,96 @@
+"""One row on all its peers: checked first, then timed in interleaved rounds."""
+
+from __future__ import annotations
+
+import contextlib
+import statistics
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from benchmarks.peer import Peer, PeerError
+from benchmarks.row import Unit
+from benchmarks.worker import Address
+
+
+@dataclass
+class Measurement:
+    #: Against float64 where the row knows it, else against PyTorch; None for PyTorch when it is the reference.
+    error: float | None = None
+    #: Seconds a run, by round.
+    seconds: list[float] = field(default_factory=list)
+    peak_bytes: int | None = None
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.seconds)
+
+    @property
+    def spread(self) -> float:
+        """The median distance from the median, as a share of it."""
+        return statistics.median(abs(each / self.median - 1) for each in self.seconds)
+
+
+@dataclass
+class Outcome:
+    group: str
+    name: str
+    unit: Unit
+    work: float
+    #: By peer: anygpu, PyTorch's device, then any others.
+    peers: dict[str, Measurement]
+    failure: str | None = None
+
+
+def _difference(actual: list[np.ndarray], expected: list[np.ndarray]) -> float:
+    """The largest error in any tensor, relative to that tensor's largest element. NaN if either side has one."""
+    if [each.shape for each in actual] != [each.shape for each in expected]:
+        return np.inf
+    return float(np.max([np.abs(a - e).max() / np.abs(e).max() for a, e in zip(actual, expected, strict=True)]))
+
+
+def _check(address: Address, peers: Sequence[Peer], outcome: Outcome) -> None:
+    with ThreadPoolExecutor() as pool:
+        answers = list(pool.map(lambda peer: peer.ask("prepare", address), peers))
+    errors = answers if isinstance(answers[0], float) else [_difference(*answers)]
+    tolerance = address.row().tolerance
+    for peer, error in zip(peers, errors, strict=False):
+        outcome.peers[peer.name].error = error
+        if not error <= tolerance:
+            raise PeerError(f"{peer.name} is wrong: its error is {error:.1e}, and {tolerance:.0e} is allowed")
+
+
+def _time(address: Address, peers: Sequence[Peer], outcome: Outcome, rounds: int) -> None:
+    # OpenMP threads spin for a while after their work, and on a CPU they would slow the next peer.
+    round_seconds, pause_seconds = (0.03, 0.0) if address.large else (0.15, 0.05)
+    runs = {peer: peer.ask("runs_within", round_seconds) for peer in peers}
+    for round_number in range(rounds):
+        for peer in reversed(peers) if round_number % 2 else peers:
+            time.sleep(pause_seconds)
+            outcome.peers[peer.name].seconds.append(peer.ask("time", runs[peer]))
+
+
+def _peak_bytes(address: Address, peer: Peer) -> int:
+    if address.large:
+        return peer.ask("allocator_peak")
+    with contextlib.closing(Peer(peer.name)) as fresh:
+        return fresh.ask("resident_peak", address)
+
+
+def compare(address: Address, peers: Sequence[Peer], rounds: int, *, memory: bool = True) -> Outcome:
+    """`peers` are anygpu, PyTorch's device, then any others. A wrong result gets no time."""
+    row = address.row()
+    group = address.module.rpartition(".")[2]
+    outcome = Outcome(group, row.name, row.unit, row.work, {peer.name: Measurement() for peer in peers})
+    try:
+        _check(address, peers, outcome)
+        _time(address, peers, outcome, rounds)
+        if memory and row.measures_memory:
+            for peer in peers:
+                outcome.peers[peer.name].peak_bytes = _peak_bytes(address, peer)
+    except PeerError as error:
+        outcome.failure = str(error)
+    return outcome

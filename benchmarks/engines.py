@@ -1,0 +1,76 @@
+"""The implementations that run rows. Each lives in a process of its own."""
+
+from __future__ import annotations
+
+import os
+import re
+from pathlib import Path
+
+import torch
+
+from benchmarks.row import Case, Row
+
+
+def _status_bytes(field: str) -> int:
+    return int(re.findall(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())[0]) << 10
+
+
+class PyTorch:
+    """PyTorch's own device, with float32 meaning float32, as it does on anygpu."""
+
+    def __init__(self, device: str) -> None:
+        self.device = torch.device(device)
+        self.module = torch.get_device_module(self.device)
+        torch.backends.cudnn.allow_tf32 = False
+
+    def describe(self) -> dict[str, str]:
+        on_cpu = self.device.type == "cpu"
+        name = f"CPU, {torch.get_num_threads()} threads" if on_cpu else self.module.get_device_name()
+        return {"device": name, "version": f"PyTorch {torch.__version__}"}
+
+    def prepare(self, row: Row) -> Case:
+        return row.prepare(self.device)
+
+    def synchronize(self) -> None:
+        self.module.synchronize()
+
+    def empty_cache(self) -> None:
+        if self.device.type != "cpu":
+            self.module.empty_cache()
+
+    def allocator_peak(self, case: Case) -> int:
+        self.module.reset_peak_memory_stats()
+        case.run()
+        return self.module.max_memory_allocated()
+
+    def resident_peak(self, row: Row) -> int:
+        """How far the row raises the resident set of a fresh process, which counts every allocator's waste."""
+        # Python modules and the driver are no part of a step's memory, so both are loaded first.
+        with torch.device("meta"):
+            row.prepare(torch.device("meta"))
+        torch.ones(1, device=self.device).sum().item()
+        before = _status_bytes("VmRSS")
+        case = self.prepare(row)
+        for _ in range(row.checked_runs):
+            case.run()
+        self.synchronize()
+        return _status_bytes("VmHWM") - before
+
+
+class AnyGPU(PyTorch):
+    def __init__(self) -> None:
+        # A fallback would time PyTorch's kernel under anygpu's name.
+        os.environ.update(ANYGPU_REGISTER="1", ANYGPU_STRICT="1")
+        import anygpu
+
+        super().__init__("anygpu")
+        self._version = anygpu.__version__
+
+    def describe(self) -> dict[str, str]:
+        found = self.module.get_device_properties()
+        return {
+            "device": found.name,
+            "version": f"anygpu {self._version}, driver {found.driver}",
+            "kind": found.kind,
+            "vendor": found.vendor,
+        }

@@ -1,0 +1,3 @@
+"""One module a group of rows."""
+
+GROUPS = ("matmul", "memory", "convolution", "latency", "training")

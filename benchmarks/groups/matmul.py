@@ -1,0 +1,63 @@
+"""Matrix products, named m x n x k. N and T tell whether each operand lies in memory as it is, or transposed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+
+from benchmarks.inputs import normal
+from benchmarks.row import Case, Row
+
+_LAYOUTS = ("NN", "NT", "TN", "TT")
+# Half precision is bounded by the rounding of the result: 2⁻¹¹ and 2⁻⁸.
+_TOLERANCES = {torch.float32: 5e-6, torch.float16: 5e-4, torch.bfloat16: 4e-3}
+
+
+def operands(
+    m: int, n: int, k: int, layout: str = "NN", dtype: torch.dtype = torch.float32
+) -> tuple[torch.Tensor, torch.Tensor]:
+    left = normal(m, k, dtype=dtype) if layout[0] == "N" else normal(k, m, dtype=dtype).T
+    right = normal(k, n, seed=1, dtype=dtype) if layout[1] == "N" else normal(n, k, seed=1, dtype=dtype).T
+    return left, right
+
+
+def product_error(left: torch.Tensor, right: torch.Tensor, product: torch.Tensor) -> float:
+    """The norm-wise error against float64, seen through random vectors: every element counts, at quadratic cost."""
+    probes = normal(right.shape[1], 8, seed=2).double()
+    exact = left.double() @ (right.double() @ probes)
+    return float((product.cpu().double() @ probes - exact).norm() / exact.norm())
+
+
+def _row(m: int, n: int, k: int, layout: str = "NN", dtype: torch.dtype = torch.float32) -> Row:
+    def prepare(device: torch.device) -> Case:
+        left, right = operands(m, n, k, layout, dtype)
+        a, b = left.to(device), right.to(device)
+        return Case(lambda: a @ b, lambda product: product_error(left, right, product))
+
+    large_square = m == n == k and m in (1024, 2048, 4096) and layout == "NN" and dtype is torch.float32
+    return Row(
+        f"{str(dtype).removeprefix('torch.')} {m}x{n}x{k} {layout}",
+        prepare,
+        "TFLOP/s",
+        work=2 * m * n * k,
+        tolerance=_TOLERANCES[dtype],
+        clblast=(m, n, k) if large_square else None,
+    )
+
+
+def rows(large: bool) -> Iterator[Row]:
+    side = 4096 if large else 1024
+    for size in (256, 512, 1024, 2048, 4096, 8192) if large else (256, 512, 1024, 2048):
+        for layout in _LAYOUTS if size in (256, side) else _LAYOUTS[:1]:
+            yield _row(size, size, size, layout)
+    tall, wide, deep = (8 * side, 256, 256), (256, 8 * side, 256), (256, 256, 8 * side)
+    thin, odd = (2 * side, 2 * side, 256), (side - 1, side + 7, side - 27)
+    for shape in (tall, wide, deep, thin, odd, (257, 263, 269)):
+        for layout in _LAYOUTS if shape == odd or not large else _LAYOUTS[:1]:
+            yield _row(*shape, layout)
+    if large:
+        for dtype in (torch.float16, torch.bfloat16):
+            for layout in _LAYOUTS if dtype is torch.float16 else _LAYOUTS[:1]:
+                yield _row(4096, 4096, 4096, layout, dtype)
+            yield _row(8192, 8192, 8192, "NN", dtype)
