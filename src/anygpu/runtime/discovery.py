@@ -13,11 +13,11 @@ from anygpu.runtime.device import Device
 from anygpu.runtime.errors import NoDeviceError
 from anygpu.runtime.profiles import PROFILES
 
-INSTALL_ADVICE = """Install your GPU's OpenCL driver:
+GPU_ADVICE = """To use a GPU, install its OpenCL driver:
   NVIDIA  the display driver; in a container, set NVIDIA_DRIVER_CAPABILITIES=compute,utility
   AMD     the Adrenalin or ROCm driver, or Debian's mesa-opencl-icd with RUSTICL_ENABLE=radeonsi
-  Intel   the graphics driver, or Debian's intel-opencl-icd
-  no GPU  a CPU driver: Debian's pocl-opencl-icd, or `pip install intel-opencl-rt` on Windows"""
+  Intel   the graphics driver, or Debian's intel-opencl-icd"""
+_CPU_ADVICE = "With no GPU, install a CPU driver: Debian's pocl-opencl-icd, or Intel's CPU runtime on Windows."
 
 _log = logging.getLogger("anygpu")
 
@@ -93,7 +93,8 @@ def opened_devices() -> list[Device]:
 def describe(index: int) -> Description:
     found = inventory()
     if not found.descriptions:
-        raise NoDeviceError("\n".join(["anygpu found no usable OpenCL device.", *found.problems, INSTALL_ADVICE]))
+        lines = ["anygpu found no usable OpenCL device.", *found.problems, GPU_ADVICE, _CPU_ADVICE]
+        raise NoDeviceError("\n".join(lines))
     if not 0 <= index < len(found.descriptions):
         names = "; ".join(f"anygpu:{position} is {d.name}" for position, d in enumerate(found.descriptions))
         raise NoDeviceError(f"there is no device anygpu:{index} ({names}). `anygpu devices` tells more")
