@@ -34,8 +34,9 @@ def _extreme(beats: Binary, on_bool: Binary) -> Binary:
     def function(first: Value, second: Value) -> Value:
         if first.dtype is bool_:
             return on_bool(first, second)
-        wins = beats(second, first)
-        return where(wins | second.differs(second) if first.dtype.is_float else wins, second, first)
+        # In this form CPUs have one instruction for it, which keeps a NaN in `first`.
+        winner = where(beats(second, first), second, first)
+        return where(second.differs(second), second, winner) if first.dtype.is_float else winner
 
     return function
 

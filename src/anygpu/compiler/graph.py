@@ -28,6 +28,7 @@ from anygpu.compiler.index import (
     volume,
 )
 from anygpu.compiler.steps import Loop, Operand, Product, Step, Store
+from anygpu.compiler.tiling import tiled_loops
 from anygpu.kernels import matmul
 from anygpu.lang.arguments import Late
 from anygpu.lang.capabilities import Capabilities
@@ -224,10 +225,19 @@ class Graph:
         if target.size == 0:
             return
         value = self.broadcast(self.cast(value, target.dtype), target.shape)
-        rows = variables(target.shape)
-        storage, address = target.placement.storage, target.placement.address(index_of(rows))
-        store = Store(storage, address, value.at(index_of(rows)))
-        step = Loop(store=store, rows=in_memory_order(rows, address), overwrites=overwrites)
+        place, storage = target.placement, target.placement.storage
+
+        def loop_over(index: Index, loop_variables: Sequence[Var]) -> Loop:
+            store = Store(storage, place.address(index), value.at(index))
+            return Loop(store=store, rows=tuple(loop_variables), overwrites=overwrites)
+
+        dims = variables(target.shape)
+        address = place.address(index_of(dims))
+        step = loop_over(index_of(dims), in_memory_order(dims, address))
+        if tiling := tiled_loops(step):
+            replacements, loop_variables = tiling
+            step = loop_over(tuple(replacements.get(dim, Affine.of(dim)) for dim in dims), loop_variables)
+            address = step.store.address
         if any(load.storage is storage and load.form != address for load in step.loads):
             # Work-items would read what others write.
             self.write(target, self.copy(value), overwrites=overwrites)

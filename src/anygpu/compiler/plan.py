@@ -49,7 +49,7 @@ class Plan:
     driver's buffer and a byte offset.
     """
 
-    __slots__ = ("_constants", "_device", "_launches", "_reports_faults", "_temporary_bytes")
+    __slots__ = ("_constants", "_device", "_is_brief", "_launches", "_reports_faults", "_temporary_bytes")
 
     def __init__(self, graph: Graph, device: Device, signature: Sequence[Storage | Late]) -> None:
         external = {entry for entry in signature if isinstance(entry, Storage)}
@@ -64,6 +64,7 @@ class Plan:
             places[entry] = end
         self._device = device
         self._reports_faults = FAULT in handles
+        self._is_brief = not graph.capabilities.parallel_groups and all(call.groups == 1 for call in calls)
         self._temporary_bytes = [storage.length * storage.dtype.size for storage in temporaries]
         self._constants: list[Any] = [device.fault.buffer, device.fault.offset]
         self._launches = [Launch(device.programs.kernel(call), call, places, self._constants) for call in calls]
@@ -72,7 +73,7 @@ class Plan:
         device = self._device
         frame = self._constants + values
         if not self._temporary_bytes:
-            device.launch(self._launches, frame, self._reports_faults)
+            device.launch(self._launches, frame, self._reports_faults, self._is_brief)
             return
         allocator = device.allocator
         blocks: list[Block] = []
@@ -80,7 +81,7 @@ class Plan:
             for byte_count in self._temporary_bytes:
                 blocks.append(block := allocator.allocate(byte_count))
                 frame += block.buffer, block.offset
-            device.launch(self._launches, frame, self._reports_faults)
+            device.launch(self._launches, frame, self._reports_faults, self._is_brief)
         finally:
             for block in blocks:
                 allocator.release(block)

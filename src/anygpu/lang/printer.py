@@ -37,6 +37,7 @@ class Printer:
         self.uses_float64 = False
         self._names: dict[ir.Symbol, str] = {}
         self._counts: Counter[str] = Counter()
+        self._typedefs: dict[str, str] = {}
 
     def kernel(self, name: str, trace: ir.Trace, buffers: Sequence[ir.Symbol], parameters: Sequence[ir.Symbol]) -> str:
         fields, signature, prologue = [], [], []
@@ -57,6 +58,7 @@ class Printer:
         body = list(self._block(trace.body))
         lines = [
             *(["#pragma OPENCL EXTENSION cl_khr_fp64 : enable"] if self.uses_float64 else []),
+            *self._typedefs.values(),
             "typedef struct {",
             *(f"  {field}" for field in fields),
             "} Given;",
@@ -129,10 +131,7 @@ class Printer:
             case ir.Assign(variable, value):
                 yield f"{text(variable)} = {text(value)};"
             case ir.Store(pointer, index, value, aligned):
-                if aligned or value.width == 1:
-                    yield f"{self._element(pointer, index, value)} = {text(value)};"
-                else:
-                    yield f"vstore{value.width}({text(value)}, 0, {text(pointer)} + {text(index)});"
+                yield f"{self._element(pointer, index, value, aligned)} = {text(value)};"
             case ir.For(counter, start, stop, step, unroll, body):
                 if unroll:
                     yield f"#pragma unroll {unroll}"
@@ -152,10 +151,16 @@ class Printer:
             case ir.Assembly():
                 yield from self._assembly(statement)
 
-    def _element(self, pointer: ir.Symbol, index: ir.Symbol, value: ir.Symbol) -> str:
-        if self._type_of(value) == self._stored_type(pointer.dtype):
+    def _element(self, pointer: ir.Symbol, index: ir.Symbol, value: ir.Symbol, aligned: bool) -> str:
+        c_type, address = self._type_of(value), f"{self._text(pointer)} + {self._text(index)}"
+        if c_type == self._stored_type(pointer.dtype):
             return f"{self._text(pointer)}[{self._text(index)}]"
-        return f"*(__{pointer.space} {self._type_of(value)} *)({self._text(pointer)} + {self._text(index)})"
+        if aligned:
+            return f"*(__{pointer.space} {c_type} *)({address})"
+        # PoCL builds vloadn and vstoren from small pieces, which its optimiser often fails to join again.
+        attributes = f"__attribute__((packed, aligned({value.dtype.size})))"
+        self._typedefs[c_type] = f"typedef struct {attributes} {{ {c_type} lanes; }} unaligned_{c_type};"
+        return f"((__{pointer.space} unaligned_{c_type} *)({address}))->lanes"
 
     def _expression(self, let: ir.Let) -> str:
         result, operation, operands = let.result, let.operation, let.operands
@@ -190,8 +195,7 @@ class Printer:
                 mask = texts[0] if size == 4 else f"convert_{_SIGNED[size]}{width}({texts[0]})"
                 return f"select({texts[2]}, {texts[1]}, {mask})"
             case "load":
-                whole = let.detail or width == 1
-                text = self._element(*operands[:2], result) if whole else f"vload{width}(0, {texts[0]} + {texts[1]})"
+                text = self._element(operands[0], operands[1], result, bool(let.detail))
                 return f"{texts[2]} ? {text} : ({c_type})(0)" if len(texts) > 2 else text
         raise ir.KernelError(f"unknown operation {operation}")
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from anygpu.kernels.cpu_schedule import CpuSchedule
 from anygpu.kernels.gpu_schedule import GpuSchedule
 from anygpu.kernels.matmul import Blocks, Schedule, Shape
@@ -13,6 +15,8 @@ from anygpu.lang.layout import Factor, Layout
 
 #: A split shorter than this does not repay its partial sums and the launch that adds them.
 _SHORTEST_SPLIT = 512
+#: Fewer multiply-adds than this are not worth waking another core.
+_CPU_GRAIN = 1 << 20
 
 
 def _ceil(count: int, size: int) -> int:
@@ -41,6 +45,8 @@ def _for_cpu(shape: Shape, dtype: DType, capabilities: Capabilities) -> tuple[Sc
         writing = (32 if blocks.depth >= shape.depth else 96) * blocks.rows * blocks.columns
         return _ceil(blocks.groups(shape), cores) * ((blocks.rows * blocks.columns + packing) * blocks.depth + writing)
 
+    if math.prod(shape) < _CPU_GRAIN:
+        cores = 1
     fewest_down, fewest_across = _ceil(shape.rows, schedule.most_rows), _ceil(shape.columns, schedule.most_columns)
     extra = sorted({0, 1, 2, 3, *(1 << power for power in range(cores.bit_length()))})
     candidates = [

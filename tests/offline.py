@@ -1,0 +1,94 @@
+"""Builds kernels for GPUs that are not here, with the vendors' offline compilers."""
+
+import re
+import shutil
+import subprocess
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+from anygpu.backend.tracing import Tracer
+from anygpu.backend.lowerings.table import dtype_of
+from anygpu.backend.private import operators
+from anygpu.compiler.graph import Graph
+from anygpu.compiler.plan import kernel_calls
+from anygpu.lang.capabilities import Capabilities
+from anygpu.runtime.description import nvidia_instructions, nvidia_local_bytes
+
+GENERIC = Capabilities(compute_units=64)
+
+
+def nvidia(generation):
+    limits = {"instructions": nvidia_instructions(generation), "local_bytes": nvidia_local_bytes(generation)}
+    return replace(GENERIC, compute_units=132, argument_bytes=4096, float64=True, group_size=1024, **limits)
+
+
+def meta(*shape, dtype=torch.float32):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def calls(capabilities, op, *args):
+    """The kernel calls of an operator on meta tensors."""
+    tracer = Tracer(Graph(capabilities))
+    external = set()
+    for tensor in (arg for arg in args if isinstance(arg, torch.Tensor)):
+        node = tracer.graph.empty(tensor.shape, dtype_of(tensor.dtype), tensor.stride())
+        tracer.bind(tensor, node)
+        external.add(node.placement.storage)
+    with operators.plain_dispatch():
+        results = [leaf for leaf in operators.tree_leaves(tracer.call(op, *args)) if leaf is not None]
+    external |= {tracer.graph.place(tracer.read(result)).storage for result in results}
+    return kernel_calls(tracer.graph, external)
+
+
+def sources(capabilities, op, *args):
+    return [call.source(capabilities) for call in calls(capabilities, op, *args)]
+
+
+def _run(*command, cwd=None, env=None):
+    if not shutil.which(command[0]):
+        pytest.skip(f"{command[0]} is not installed")
+    done = subprocess.run(command, capture_output=True, text=True, cwd=cwd, env=env)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout + done.stderr
+
+
+def _clang(source, folder, library, *target):
+    """libclc supplies the built-ins, which would otherwise stay calls and distort register counts."""
+    path = Path("/usr/lib/clc", library)
+    if not path.exists():
+        pytest.skip("libclc is not installed")
+    Path(folder, "kernel.cl").write_text(source)
+    options = "-x", "cl", "-cl-std=CL1.2", "-O3", "-S", "-w", "-Xclang", "-mlink-builtin-bitcode", "-Xclang", str(path)
+    _run("clang-19", *options, *target, "kernel.cl", "-o", "kernel.s", cwd=folder)
+    return Path(folder, "kernel.s").read_text()
+
+
+def ptx(source, architecture):
+    with tempfile.TemporaryDirectory() as folder:
+        target = "-target", "nvptx64-nvidia-nvcl", f"-march={architecture}", "-Xclang", "-target-feature", "-Xclang", "+ptx80"
+        return _clang(source, folder, "nvptx64--nvidiacl.bc", *target)
+
+
+def ptxas_report(assembly, architecture):
+    """Registers used, and bytes spilled or kept on the stack."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernel.ptx").write_text(assembly)
+        report = _run("ptxas", "-v", f"-arch={architecture}", "kernel.ptx", "-o", "kernel.cubin", cwd=folder)
+    spilled = sum(map(int, re.findall(r"(\d+) bytes (?:spill|stack)", report)))
+    return int(re.search(r"Used (\d+) registers", report)[1]), spilled
+
+
+def amd_assembly(source, architecture):
+    with tempfile.TemporaryDirectory() as folder:
+        target = "-target", "amdgcn-amd-amdhsa", f"-mcpu={architecture}", "-nogpulib"
+        return _clang(source, folder, "amdgcn--amdhsa.bc", *target)
+
+
+def intel_report(source, architecture):
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernel.cl").write_text(source)
+        return _run("ocloc", "compile", "-file", "kernel.cl", "-device", architecture, cwd=folder)
