@@ -115,3 +115,11 @@ def test_distilgpt2_fine_tunes(make_optimizer):
 def test_resnet50_fine_tunes(make_optimizer):
     model = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
     assert_follows_cpu(model, images(side=96), make_optimizer, NATIVE, rtol=1e-3)
+
+
+def test_a_loaded_model_switches_to_training(tmp_path):
+    """Only `from_pretrained` turns on the hub's kernels, whose library refuses devices that it does not know."""
+    llama().save_pretrained(tmp_path)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).to(NATIVE)
+    assert model.train().training
+    assert not model.eval().training

@@ -7,7 +7,25 @@ import torch
 from anygpu.backend import autocast, composites, eager, generators, module, structure, transfer, variants  # noqa: F401
 from anygpu.backend.library import KERNELS, KEY, NAME, library
 from anygpu.backend.lowerings import table
-from anygpu.backend.private import operators, registration
+from anygpu.backend.private import hub_kernels, operators, patches, registration
+
+
+def _serve_accelerator_module() -> None:
+    """PyTorch's own versions go through C++ hooks that a Python device cannot provide."""
+    functions = {
+        "current_device_index": module.current_device,
+        "set_device_index": module.set_device,
+        "device_index": module.device,
+        "synchronize": module.synchronize,
+        "empty_cache": module.empty_cache,
+        "memory_stats": module.memory_stats,
+        "reset_peak_memory_stats": module.reset_peak_memory_stats,
+        "get_memory_info": module.mem_get_info,
+    }
+    for name, function in functions.items():
+        for namespace in (torch.accelerator, torch.accelerator.memory):
+            if hasattr(namespace, name):
+                setattr(namespace, name, function)
 
 
 def register() -> None:
@@ -20,11 +38,8 @@ def register() -> None:
     library("_").fallback(eager.run, KEY)
     autocast.register()
     structure.serve_storages()
-    torch.Generator = generators.Generator  # type: ignore[misc]
-    # PyTorch's own versions go through C++ hooks that a Python device cannot provide.
-    for name in ("synchronize", "device_count", "empty_cache", "memory_stats", "reset_peak_memory_stats"):
-        setattr(torch.accelerator, name, getattr(module, name))
-    torch.accelerator.memory.memory_stats = module.memory_stats  # type: ignore[assignment]
-    torch.accelerator.get_memory_info = module.mem_get_info  # type: ignore[assignment]
-    torch.accelerator.current_device_index = module.current_device
-    torch.accelerator.set_device_index = module.set_device
+    _serve_accelerator_module()
+    patches.print_from_host(NAME)
+    patches.scale_losses_in_float32(NAME)
+    patches.replace_generator_class(generators.Generator)
+    hub_kernels.admit_device(NAME)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -35,10 +36,34 @@ def _is_eligible(value: Any) -> bool:
     return is_ours(value) and value.is_floating_point() and value.dtype != torch.float64
 
 
+class _Weights(threading.local):
+    """Casts of weights, kept until the outermost autocast block ends, so that a loop saves one copy for backward."""
+
+    def __init__(self) -> None:
+        self.casts: dict[tuple[Any, ...], tuple[torch.Tensor, int, torch.Tensor]] = {}
+
+    def cast(self, weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        key, version = (id(weight), dtype, torch.is_grad_enabled()), operators.version(weight)
+        if key not in self.casts or self.casts[key][1] != version:
+            # Holding the weight keeps its identity from being reused.
+            self.casts[key] = weight, version, weight.to(dtype)
+        return self.casts[key][2]
+
+
+_weights = _Weights()
+
+
+def _is_weight(tensor: torch.Tensor) -> bool:
+    is_plain = type(tensor) in (torch.nn.Parameter, torch.Tensor) and not tensor.is_inference()
+    return is_plain and tensor.requires_grad and tensor.is_leaf and tensor.dtype == torch.float32
+
+
 def _cast(value: Any, dtype: torch.dtype) -> Any:
     if isinstance(value, list | tuple):
         return [_cast(entry, dtype) for entry in value]
-    return value.to(dtype) if _is_eligible(value) else value
+    if not _is_eligible(value) or value.dtype == dtype:
+        return value
+    return _weights.cast(value, dtype) if _is_weight(value) and torch.is_autocast_cache_enabled() else value.to(dtype)
 
 
 def _in_dtype(choose: Callable[..., torch.dtype], op: Operator, *args: Any, **kwargs: Any) -> Any:
@@ -68,6 +93,13 @@ def _refuse_binary_cross_entropy(*args: Any, **kwargs: Any) -> None:
 
 
 def register() -> None:
+    clear_their_cache = torch.clear_autocast_cache
+
+    def clear_autocast_cache() -> None:
+        _weights.casts.clear()
+        clear_their_cache()
+
+    torch.clear_autocast_cache = clear_autocast_cache
     library("_").fallback(torch.library.fallthrough_kernel, _KEY)
     policies: dict[str, Callable[..., Any]] = {
         LOWER_PRECISION: functools.partial(_in_dtype, lambda *_: torch.get_autocast_dtype(NAME)),

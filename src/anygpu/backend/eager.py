@@ -17,6 +17,7 @@ from anygpu.backend.storage import OFFSET_BITS, OFFSET_MASK, PLACES, check_backe
 from anygpu.compiler.plan import PlanCache
 
 _Tensor = torch.Tensor
+_Generator = torch.Generator
 _default_dtype = torch.get_default_dtype
 _find_place = PLACES.get
 
@@ -57,7 +58,7 @@ def _describe(arguments: Iterable[Any], key: list[Any], values: list[Any], numbe
         elif kind is torch.device:
             key += argument, devices.current.index
         else:
-            key += kind, None if isinstance(argument, torch.Generator) else argument
+            key += kind, None if kind is _Generator else argument
 
 
 @functools.cache

@@ -48,7 +48,7 @@ def run_on_cpu(op: Operator, args: Any, kwargs: dict[str, Any], device: torch.de
 
     host_args, host_kwargs = tree_map_only((torch.Tensor, torch.device), to_host, (args, kwargs))
     if any(argument.name == "generator" for argument in operators.arguments(op)[len(args) :]):
-        host_kwargs["generator"] = kwargs.get("generator") or generators.default(device.index)
+        host_kwargs["generator"] = generators.of_call(args, kwargs, device.index)
     result = op(*host_args, **host_kwargs)
     _report(op, reason)
     for host in tree_leaves(written_arguments(op, host_args, host_kwargs)):

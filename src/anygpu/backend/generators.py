@@ -19,6 +19,11 @@ def default(index: int) -> torch.Generator:
     return _defaults[index]
 
 
+def of_call(args: Any, kwargs: dict[str, Any], index: int) -> torch.Generator:
+    """The generator among an operator's arguments, or else the device's own."""
+    return next((each for each in (*args, *kwargs.values()) if type(each) is _CpuGenerator), None) or default(index)
+
+
 def seed_all(seed: int) -> None:
     global _seed_of_all
     _seed_of_all = seed
@@ -34,6 +39,9 @@ class _GeneratorType(type(_CpuGenerator)):  # type: ignore[misc]
     def __call__(cls, device: Any = "cpu") -> torch.Generator:
         device = "cpu" if torch.device(device).type == NAME else device
         return _CpuGenerator(device) if cls is Generator else super().__call__(device)
+
+    def __subclasscheck__(cls, subclass: type) -> bool:
+        return issubclass(subclass, _CpuGenerator) if cls is Generator else super().__subclasscheck__(subclass)
 
     def __instancecheck__(cls, instance: object) -> bool:
         return isinstance(instance, _CpuGenerator) if cls is Generator else super().__instancecheck__(instance)

@@ -34,8 +34,6 @@ def is_same_view(first: torch.Tensor, second: torch.Tensor) -> bool:
     return view(first) == view(second)
 
 
-def may_overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
-    def end(tensor: torch.Tensor) -> int:
-        return tensor.data_ptr() + span(tensor.shape, tensor.stride()) * tensor.itemsize
-
-    return first.data_ptr() < end(second) and second.data_ptr() < end(first)
+def byte_range(tensor: torch.Tensor) -> tuple[int, int]:
+    start = tensor.data_ptr()
+    return start, start + span(tensor.shape, tensor.stride()) * tensor.itemsize

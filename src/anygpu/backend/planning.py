@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from anygpu.backend import devices, fallback, generators, storage, variants
+from anygpu.backend import aliasing, devices, fallback, generators, storage, variants
 from anygpu.backend.library import NAME, is_ours
-from anygpu.backend.lowerings.table import DTYPES, Unsupported, dtype_of
-from anygpu.backend.overlap import OverlapError, is_dense, is_same_view, may_overlap
+from anygpu.backend.lowerings.table import DTYPES, dtype_of
+from anygpu.backend.overlap import OverlapError, is_dense
 from anygpu.backend.private import operators
 from anygpu.backend.private.operators import Operator, tree_leaves, tree_map_only
 from anygpu.backend.tracing import LateFloat, LoweringFailed, NeedsResize, Tracer
@@ -20,6 +20,7 @@ from anygpu.compiler.expressions import Storage
 from anygpu.compiler.graph import Graph
 from anygpu.compiler.plan import Plan
 from anygpu.lang.arguments import Late
+from anygpu.lang.ir import KernelError
 from anygpu.runtime.errors import OutOfDeviceMemory
 
 #: Takes a call's args and kwargs, the values that `eager` gathered from them, and each tensor's storage number.
@@ -67,8 +68,6 @@ class _Inputs:
         if not isinstance(value, torch.Tensor):
             return value
         graph, dtype = self._tracer.graph, dtype_of(value.dtype)
-        if value.is_neg():
-            raise Unsupported("it has a lazily negated input")
         meta = torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")
         if value.is_cpu:
             self._tracer.bind(meta, graph.constant(self._late(), dtype))
@@ -100,8 +99,10 @@ def _output_storages(tracer: Tracer, outputs: list[torch.Tensor], taken: set[Sto
 def _result_builder(op: Operator, result: Any) -> Callable[[Any, Any, list[torch.Tensor]], Any]:
     if names := variants.outputs(op):
         return lambda args, kwargs, _: kwargs[names[0]] if len(names) == 1 else tuple(kwargs[name] for name in names)
+    if not operators.result_count(op):
+        return lambda args, kwargs, _: None
     if variants.is_in_place(op):
-        return lambda args, kwargs, _: args[0] if result is not None else None
+        return lambda args, kwargs, _: args[0]
     if isinstance(result, torch.Tensor):
         return lambda args, kwargs, outputs: outputs[0]
     if isinstance(result, list | tuple) and all(isinstance(entry, torch.Tensor) for entry in result):
@@ -126,44 +127,33 @@ def _resize_outputs(op: Operator, layouts: dict[str, torch.Tensor], args: Any, k
     return op(*args, **kwargs)
 
 
-def _separate(op: Operator, args: Any, kwargs: Any, written: list[int]) -> tuple[Any, Any] | None:
-    """The call with copies of the inputs that share memory with what it writes; None if no copy is needed."""
-    tensors = [leaf for leaf in tree_leaves((args, kwargs)) if is_ours(leaf)]
-    in_step = torch.Tag.pointwise in op.tags or op.overloadpacket.__name__ == "copy_"
-    clashing = set()
-    for position in written:
-        target = tensors[position]
-        for other, tensor in enumerate(tensors):
-            if other != position and may_overlap(target, tensor) and not (in_step and is_same_view(target, tensor)):
-                if other in written:
-                    continue
-                if in_step and is_dense(target) and is_dense(tensor):
-                    raise OverlapError("some elements of the input tensor and the written-to tensor refer")
-                clashing.add(other)
-    if not clashing:
-        return None
-    replacements = iter(tensor.clone() if position in clashing else tensor for position, tensor in enumerate(tensors))
-    return tree_map_only(torch.Tensor, lambda tensor: next(replacements) if is_ours(tensor) else tensor, (args, kwargs))
+def _on_cpu(op: Operator, device: torch.device, obstacle: Exception) -> Routine:
+    reason = str(obstacle).partition("\n")[0][:200]
+    return lambda args, kwargs, *_: fallback.run_on_cpu(op, args, kwargs, device, reason)
 
 
-def _planned(op: Operator, tracer: Tracer, inputs: _Inputs, result: Any, index: int) -> Routine:
+def _planned(op: Operator, tracer: Tracer, inputs: _Inputs, result: Any, device: torch.device) -> Routine:
+    index = device.index
     returns_arguments = variants.outputs(op) or variants.is_in_place(op)
     metas = [] if returns_arguments else [leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
     metas = [meta if is_dense(meta) else tracer.call(torch.ops.aten.clone.default, meta) for meta in metas]
     blueprints = [storage.Blueprint(meta.shape, meta.stride(), meta.dtype, index) for meta in metas]
     outputs = _output_storages(tracer, metas, {memory for _, memory in inputs.tensors})
-    run = Plan(tracer.graph, devices.opened(index), [*inputs.signature, *tracer.seeds, *outputs]).run
-    written = [position for position, (_, memory) in enumerate(inputs.tensors) if memory.overwritten_by]
+    try:
+        run = Plan(tracer.graph, devices.opened(index), [*inputs.signature, *tracer.seeds, *outputs]).run
+    except KernelError as beyond_the_device:
+        return _on_cpu(op, device, beyond_the_device)
+    written = {position for position, (_, memory) in enumerate(inputs.tensors) if memory.overwritten_by}
     seeds, build_result = tracer.seeds, _result_builder(op, result)
 
     def routine(args: Any, kwargs: Any, values: list[Any], numbers: list[int]) -> Any:
         if written and len(set(numbers)) < len(numbers):
             targets = {numbers[position] for position in written}
-            shared = sum(map(targets.__contains__, numbers)) > len(written)
-            if shared and (separated := _separate(op, args, kwargs, written)):
-                return op(*separated[0], **separated[1])
+            shared = sum(map(targets.__contains__, numbers)) > len(targets)
+            if shared and (instead := aliasing.safe_call(op, args, kwargs, written)):
+                return instead()
         for _ in seeds:
-            values.append(generators.next_seed(kwargs.get("generator") or generators.default(index)))
+            values.append(generators.next_seed(generators.of_call(args, kwargs, index)))
         tensors = []
         for blueprint in blueprints:
             tensors.append(blueprint.create(values))
@@ -181,15 +171,24 @@ def _unsupported_dtype(args: Any, kwargs: Any) -> torch.dtype | None:
     return next((dtype for dtype in dtypes if isinstance(dtype, torch.dtype) and dtype not in DTYPES), None)
 
 
+def _in_parts(op: Operator) -> Routine | None:
+    """PyTorch's own composite, each of whose operators then finds its own routine."""
+    parts = None if op is torch.ops.aten.copy_.default else operators.composite(op)
+    return parts and (lambda args, kwargs, *_: parts(*args, **kwargs))
+
+
 def routine_for(op: Operator, args: Any, kwargs: dict[str, Any], floats_are_late: bool) -> Routine:
-    device = _device_of(op, args, kwargs)
-    if (
-        _unsupported_dtype(args, kwargs)
-        and op is not torch.ops.aten.copy_.default
-        and (parts := operators.composite(op))
-    ):
+    # Lists may mix devices, and entries that have kernels with entries that have none.
+    by_entry = _in_parts(op) if aliasing.works_on_lists(op) else None
+    try:
+        device = _device_of(op, args, kwargs)
+    except RuntimeError:
+        if by_entry:
+            return by_entry
+        raise
+    if _unsupported_dtype(args, kwargs) and (parts := _in_parts(op)):
         # Such as `clone` or `zeros`, which need nothing but copies.
-        return lambda args, kwargs, *_: parts(*args, **kwargs)
+        return parts
     tracer = Tracer(Graph(devices.opened(device).capabilities))
     inputs = _Inputs(tracer, floats_are_late)
     with operators.plain_dispatch():
@@ -201,6 +200,5 @@ def routine_for(op: Operator, args: Any, kwargs: dict[str, Any], floats_are_late
             raise
         except Exception as error:
             # Either the call is wrong, and the CPU will say how, or PyTorch's meta kernels cannot describe it.
-            reason = str(error).partition("\n")[0][:200]
-            return lambda args, kwargs, *_: fallback.run_on_cpu(op, args, kwargs, device, reason)
-        return _planned(op, tracer, inputs, result, device.index)
+            return by_entry or _on_cpu(op, device, error)
+        return _planned(op, tracer, inputs, result, device)

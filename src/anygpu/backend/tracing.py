@@ -24,6 +24,8 @@ from anygpu.lang.arguments import Late
 from anygpu.lang.dtypes import uint64
 
 _META = torch.device("meta")
+#: Some decompositions call themselves once for each dimension. Others lead back to their operator without end.
+_DEEPEST_RECURSION = 5
 
 
 class LateFloat(float):
@@ -115,7 +117,7 @@ class Tracer(operators.DispatchMode):
         # Composites such as `reshape` and `to` are views only sometimes.
         if is_view and operators.takes_backend_kernel(op):
             return op(*args, **kwargs)
-        if op in self._active:
+        if self._active.count(op) > _DEEPEST_RECURSION:
             raise Unsupported("" if op is self._active[0] else f"it needs {op.name()}")
         self._active.append(op)
         try:
@@ -137,7 +139,10 @@ class Tracer(operators.DispatchMode):
         if function is None:
             raise Unsupported("" if op is self._active[0] else f"it needs {op.name()}")
         with self:
-            return function(*args, **kwargs)
+            result = function(*args, **kwargs)
+        if result is NotImplemented:
+            raise Unsupported("for these sizes")
+        return result
 
     def _through_functional(self, op: Operator, functional: Operator, args: Any, kwargs: Any) -> Any:
         names = variants.outputs(op)

@@ -15,6 +15,7 @@ from anygpu.backend.overlap import is_dense
 from anygpu.backend.private import memory, operators
 
 _copy_on_device = eager.kernel_for(aten.copy_.default)
+_clone_on_device = eager.kernel_for(aten.clone.default)
 _convert_on_device = eager.kernel_for(aten._to_copy.default)
 _generic_to_copy = operators.cpu_kernel(aten._to_copy.default)
 
@@ -94,20 +95,32 @@ def upload(target: torch.Tensor, host: torch.Tensor) -> None:
         _move_bits(target, dense)
 
 
+def _stored(tensor: torch.Tensor) -> torch.Tensor:
+    """The values that lie in memory, without a lazy negation."""
+    return aten._neg_view(tensor) if tensor.is_neg() else tensor
+
+
+def _copy_within(target: torch.Tensor, source: torch.Tensor) -> None:
+    if target.is_neg() or source.is_neg():
+        _copy_within(_stored(target), _stored(source) if target.is_neg() == source.is_neg() else -_stored(source))
+    elif target.dtype not in DTYPES and (target.dtype, target.is_conj()) == (source.dtype, source.is_conj()):
+        _move_bits(target, source.expand(target.shape))
+    else:
+        _copy_on_device(target, source)
+
+
+@kernel(aten.clone.default)
+def _clone(source: torch.Tensor, **options: Any) -> torch.Tensor:
+    """Like copies, this must apply a lazy negation, of which plans know nothing."""
+    return _clone_on_device(_stored(source), **options).neg_() if source.is_neg() else _clone_on_device(source, **options)
+
+
 @kernel(aten.copy_.default)
 def copy(target: torch.Tensor, source: Any, non_blocking: bool = False) -> torch.Tensor:
     if not isinstance(source, torch.Tensor):
         return target.fill_(source)
     if target.device == source.device:
-        same_meaning = (target.dtype, target.is_conj(), target.is_neg()) == (
-            source.dtype,
-            source.is_conj(),
-            source.is_neg(),
-        )
-        if same_meaning and (target.dtype not in DTYPES or target.is_neg()):
-            _move_bits(target, source.expand(target.shape))
-        else:
-            _copy_on_device(target, source)
+        _copy_within(target, source)
     elif is_ours(target):
         upload(target, download(source) if is_ours(source) else source.cpu())
     elif target.is_cpu and _same_bytes(target, source):
@@ -134,7 +147,7 @@ def _to_copy(
     dtype = dtype or source.dtype
     if device is not None and device.type == NAME:
         device = torch.device(NAME, devices.index_of(device))
-    if device in (None, source.device) and dtype in DTYPES and source.dtype in DTYPES:
+    if device in (None, source.device) and dtype in DTYPES and source.dtype in DTYPES and not source.is_neg():
         return _convert_on_device(source, dtype=dtype, memory_format=memory_format)
     return _generic_to_copy(source, dtype=dtype, device=device, memory_format=memory_format, layout=rest.get("layout"))
 

@@ -6,6 +6,7 @@ from anygpu.backend.lowerings import (  # noqa: F401
     decompositions,
     foreach,
     indexing,
+    optimizers,
     pointwise,
     pooling,
     products,

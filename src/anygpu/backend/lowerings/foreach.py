@@ -41,22 +41,24 @@ def _expand(name: str) -> Callable[..., Any]:
     return expansion
 
 
-_LATE = ["abs", "add", "addcdiv", "addcmul", "clamp_max", "clamp_min", "div", "lerp", "mul", "neg", "reciprocal", "rsqrt", "sign", "sqrt", "sub"]
-_OTHERS = ["acos", "asin", "atan", "ceil", "cos", "cosh", "erf", "erfc", "exp", "expm1", "floor", "frac", "lgamma", "log", "log10", "log1p", "log2", "pow", "round", "sigmoid", "sin", "sinh", "tan", "tanh", "trunc"]
+_LATE = "abs add addcdiv addcmul clamp_max clamp_min div lerp mul neg reciprocal rsqrt sign sqrt sub"
+_OTHERS = """acos asin atan ceil cos cosh erf erfc exp expm1 floor frac lgamma log log10 log1p log2 pow round sigmoid sin
+    sinh tan tanh trunc"""
 # Over lists, PyTorch's maximum takes numbers too.
 _RENAMED = {"maximum": "clamp_min", "minimum": "clamp_max"}
 
-for _name in (*_LATE, *_OTHERS, *_RENAMED):
+for _name in (*_LATE.split(), *_OTHERS.split(), *_RENAMED):
     for _suffix in ("", "_"):
         _packet = getattr(aten, f"_foreach_{_name}{_suffix}")
         EXPANSIONS[_packet] = _expand(_RENAMED.get(_name, _name))
-        if _name not in _OTHERS:
+        if _name not in _OTHERS.split():
             LATE_EXPANSIONS.add(_packet)
 
 
 def _each(packet: Any, entry: Callable[..., Any]) -> None:
     def expansion(tracer: Any, op: Operator, tensors: list[torch.Tensor], *args: Any, **kwargs: Any) -> Any:
         require(tensors and not variants.outputs(op))
+        require(all(len(other) == len(tensors) for other in args if isinstance(other, list)))
         with tracer:
             results = [entry(tensor, position, *args, **kwargs) for position, tensor in enumerate(tensors)]
         return None if variants.is_in_place(op) else results
@@ -65,5 +67,6 @@ def _each(packet: Any, entry: Callable[..., Any]) -> None:
 
 
 _each(aten._foreach_zero_, lambda x, _: x.zero_())
+_each(aten._foreach_copy_, lambda x, position, sources, non_blocking=False: x.copy_(sources[position]))
 _each(aten._foreach_max, lambda x, _: x.max())
 _each(aten._foreach_norm, lambda x, _, ord=2, dtype=None: torch.linalg.vector_norm(x, ord, dtype=dtype))

@@ -17,6 +17,10 @@ def builtin(name: str, *, identity_on_integers: bool = False) -> Callable[..., V
     return lambda *values: values[0] if identity_on_integers and not values[0].dtype.is_float else call(name, *values)
 
 
+def unchanged(x: Value) -> Value:
+    return x
+
+
 def negate(x: Value) -> Value:
     return -x if x.dtype.is_float else subtract(literal(0, x.dtype), x)
 
@@ -135,7 +139,7 @@ def power(base: Value, exponent: Value) -> Value:
 
 #: The exponents that PyTorch also computes without `pow`.
 POWERS: dict[float, Callable[[Value], Value]] = {
-    1: lambda x: x,
+    1: unchanged,
     2: lambda x: multiply(x, x),
     3: lambda x: multiply(multiply(x, x), x),
     0.5: builtin("sqrt"),

@@ -14,6 +14,7 @@ from anygpu.backend.lowerings.table import Call, Operand, dtype_of, lowers, requ
 from anygpu.compiler import combines
 from anygpu.compiler.expressions import NonZero
 from anygpu.compiler.graph import EXPENSIVE, Node
+from anygpu.kernels import special
 from anygpu.lang.arguments import Late
 from anygpu.lang.dtypes import DType, bool_
 from anygpu.lang.values import Value, where
@@ -37,7 +38,9 @@ def _plain(target: Any, function: Callable[..., Value], cost: int = 1, *, on_boo
     lowers(target, late_floats=True)(lower)
 
 
-for _name in ["acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "cos", "cosh", "erf", "erfc", "exp", "exp2", "expm1", "hypot", "lgamma", "log", "log10", "log1p", "log2", "rsqrt", "sin", "sinh", "sqrt", "tan", "tanh"]:
+_BUILTINS = """acos acosh asin asinh atan atan2 atanh cos cosh erf erfc exp exp2 expm1 hypot lgamma log log10 log1p log2
+    rsqrt sin sinh sqrt tan tanh"""
+for _name in _BUILTINS.split():
     _plain(getattr(aten, _name), functions.builtin(_name), EXPENSIVE)
 for _target, _name in {aten.ceil: "ceil", aten.floor: "floor", aten.trunc: "trunc", aten.round.default: "rint"}.items():
     _plain(_target, functions.builtin(_name, identity_on_integers=True), on_bool=False)
@@ -68,6 +71,7 @@ for _target, _function in {
 }.items():
     _plain(_target, _function, on_bool=False)
 _plain(aten.reciprocal, functions.reciprocal, EXPENSIVE)
+_plain(aten.erf, special.erf, EXPENSIVE)
 _plain(aten.sigmoid, functions.sigmoid, EXPENSIVE)
 
 

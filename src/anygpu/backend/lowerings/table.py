@@ -149,12 +149,12 @@ def served_packets() -> set[Packet]:
 
 
 # These return views or plain values, read beyond their input's elements, or only allocate.
-_LEFT_TO_PYTORCH = frozenset(
-    getattr(aten, name)
-    for name in ["_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "unsafe_chunk", "as_strided_copy", "as_strided_scatter", "empty_like", "new_empty", "new_empty_strided", "empty_permuted", "resize", "resize_", "resize_as", "resize_as_", "lift", "sym_size", "sym_stride", "sym_numel", "sym_storage_offset", "is_same_size", "is_coalesced", "split_with_sizes_copy", "unbind_copy", "_chunk_cat"]
-)
+_LEFT_TO_PYTORCH = """_chunk_cat _unsafe_view as_strided_copy as_strided_scatter empty_like empty_permuted is_coalesced
+    is_same_size lift new_empty new_empty_strided resize resize_ resize_as resize_as_ split_with_sizes_copy sym_numel
+    sym_size sym_storage_offset sym_stride unbind_copy unsafe_chunk unsafe_split unsafe_split_with_sizes"""
 
 
 def is_traced(op: Operator) -> bool:
     """Whether the operator gets a kernel that traces it. The others reach one through PyTorch's composites."""
-    return not (op.is_view or torch.Tag.inplace_view in op.tags or op.overloadpacket in _LEFT_TO_PYTORCH)
+    is_view = op.is_view or torch.Tag.inplace_view in op.tags
+    return not is_view and op.overloadpacket.__name__ not in _LEFT_TO_PYTORCH.split()

@@ -1,1 +1,1 @@
-"""Every use of PyTorch's private names. Each function gives its reason; tests/backend/test_traps.py fails without it."""
+"""Every use of PyTorch's private names. Each gives its reason, and has a test in tests/backend/test_traps.py."""

@@ -102,3 +102,8 @@ def plain_dispatch() -> Iterator[None]:
 
 def without_autocast() -> Any:
     return torch._C._ExcludeDispatchKeyGuard(_KeySet(_Key.AutocastPrivateUse1))
+
+
+def version(tensor: torch.Tensor) -> int:
+    """How often the tensor was updated in place."""
+    return tensor._version
