@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from anygpu.backend.tracing import Tracer
 from anygpu.backend.lowerings.table import dtype_of
 from anygpu.backend.private import operators
+from anygpu.backend.tracing import Tracer
 from anygpu.compiler.graph import Graph
 from anygpu.compiler.plan import kernel_calls
 from anygpu.lang.capabilities import Capabilities
@@ -69,17 +69,24 @@ def _clang(source, folder, library, *target):
 
 def ptx(source, architecture):
     with tempfile.TemporaryDirectory() as folder:
-        target = "-target", "nvptx64-nvidia-nvcl", f"-march={architecture}", "-Xclang", "-target-feature", "-Xclang", "+ptx80"
+        target = (
+            "-target",
+            "nvptx64-nvidia-nvcl",
+            f"-march={architecture}",
+            "-Xclang",
+            "-target-feature",
+            "-Xclang",
+            "+ptx80",
+        )
         return _clang(source, folder, "nvptx64--nvidiacl.bc", *target)
 
 
-def ptxas_report(assembly, architecture):
-    """Registers used, and bytes spilled or kept on the stack."""
+def ptxas_spills(assembly, architecture):
+    """Bytes spilled or kept on the stack."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.ptx").write_text(assembly)
         report = _run("ptxas", "-v", f"-arch={architecture}", "kernel.ptx", "-o", "kernel.cubin", cwd=folder)
-    spilled = sum(map(int, re.findall(r"(\d+) bytes (?:spill|stack)", report)))
-    return int(re.search(r"Used (\d+) registers", report)[1]), spilled
+    return sum(map(int, re.findall(r"(\d+) bytes (?:spill|stack)", report)))
 
 
 def amd_assembly(source, architecture):

@@ -1,0 +1,65 @@
+"""The GPU schedules under Oclgrind, which reports races, accesses out of bounds and divergent barriers."""
+
+from pathlib import Path
+
+import pytest
+from support import run_python
+
+DRIVER = Path("/usr/lib/oclgrind/liboclgrind-rt-icd.so")
+pytestmark = pytest.mark.skipif(not DRIVER.exists(), reason="Oclgrind is not installed")
+
+# Each tensor gets a buffer of its own with no guard, so that any stray access is out of bounds.
+PRELUDE = """
+import torch, anygpu
+from torch.nn import functional as F
+from anygpu.runtime import allocator
+allocator.GUARD_BYTES, allocator._ALIGNMENT, allocator._SEGMENT_BYTES = 0, 16, range(0)
+kept = []
+
+def check(function, *inputs, tolerance=1e-4):
+    kept.append([tensor.to("anygpu") for tensor in inputs])
+    kept.append(function(*kept[-1]))
+    torch.testing.assert_close(kept[-1], function(*inputs), check_device=False, atol=tolerance, rtol=tolerance)
+"""
+
+
+def run_under_oclgrind(source, profile):
+    settings = {"OCL_ICD_VENDORS": str(DRIVER), "OCLGRIND_DATA_RACES": "1", "OCLGRIND_CHECK_API": "1"}
+    done = run_python(PRELUDE + source, ANYGPU_DEVICES=f"Oclgrind@{profile}", ANYGPU_STRICT="1", **settings)
+    assert done.returncode == 0, done.stderr
+    # Oclgrind exits with 0 whatever it finds.
+    return [line for line in done.stderr.splitlines() if "Kernel:" in line or "race" in line]
+
+
+def test_the_portable_schedules():
+    source = """
+r = torch.randn
+check(torch.addmm, r(21), r(19, 35), r(35, 21))
+check(lambda a, b: a.t() @ b.t(), r(20, 72), r(68, 20))
+check(lambda x, w: F.conv2d(x, w, padding=1), r(2, 2, 5, 4), r(3, 2, 3, 3))
+check(lambda x, w: torch.native_layer_norm(x, [37], w, w, 1e-5), r(5, 37), r(37))
+check(lambda x: x.sum(0), r(300, 6))
+check(lambda x: x[:, 1:].mul_(2), r(7, 10))
+check(lambda x: x.cumsum(0), r(300))
+check(lambda x, i, v: x.index_add_(0, i, v), r(4, 6), torch.tensor([3, 0, 3, 3, 1]), r(5, 6))
+check(lambda *xs: torch._foreach_add(xs, 1.5), r(5), r(1030), r(3, 3))
+check(lambda x, m, v: F.batch_norm(x, m, v, training=True), r(2, 3, 4, 4), r(3), r(3).abs())
+"""
+    assert run_under_oclgrind(source, "minimal") == []
+
+
+def test_the_matrix_unit_schedule():
+    source = """
+check(torch.mm, torch.randn(24, 72).bfloat16(), torch.randn(72, 16).bfloat16(), tolerance=2e-2)
+check(torch.mm, torch.randn(9, 35).bfloat16(), torch.randn(35, 11).bfloat16(), tolerance=2e-2)
+"""
+    assert run_under_oclgrind(source, "ampere") == []
+
+
+def test_a_missing_barrier_would_be_found():
+    source = """
+from anygpu.lang.streams import staged
+staged.barrier = lambda: None
+(torch.randn(9, 20).to("anygpu") @ torch.randn(20, 9).to("anygpu")).cpu()
+"""
+    assert run_under_oclgrind(source, "minimal")
