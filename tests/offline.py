@@ -40,6 +40,7 @@ def calls(capabilities, op, *args):
         external.add(node.placement.storage)
     with operators.plain_dispatch():
         results = [leaf for leaf in operators.tree_leaves(tracer.call(op, *args)) if leaf is not None]
+    results.sort(key=lambda result: tracer.base(result).serial)
     external |= {tracer.graph.place(tracer.read(result)).storage for result in results}
     return kernel_calls(tracer.graph, external)
 

@@ -287,22 +287,25 @@ class Graph:
         run = coalesce(ordered_columns, [largest.form] if largest else [])[-1][1]
         along_columns = order[-1] in columns and (run >= _SHORTEST_RUN or not ordered_rows)
         splits = loop_tuning.splits(volume(rows), volume(columns), along_columns, self.capabilities)
+        split_stride = 0
         if splits > 1:
             part = Var(splits)
-            partial = self._partial_results(part, ordered_rows, body.dtype)
-            own_part = partial.form - Affine.of(part) * volume(rows)
+            # Vectors along the rows must stay aligned in every part.
+            partial = self.partial_results(part, ordered_rows, body.dtype, 1 if along_columns else 16)
+            split_stride = partial.form.coefficient(part)
+            own_part = partial.form - Affine.of(part) * split_stride
             store = Store(partial.storage, own_part, Reduce(combine, body))
-        self.add(
-            Loop(store=store, rows=ordered_rows, columns=ordered_columns, along_columns=along_columns, splits=splits)
-        )
+        shape = {"along_columns": along_columns, "splits": splits, "split_stride": split_stride}
+        self.add(Loop(store=store, rows=ordered_rows, columns=ordered_columns, **shape))  # type: ignore[arg-type]
         if splits > 1:
             self._reduce(combine, partial, ordered_rows, [part], finish)
 
     @staticmethod
-    def _partial_results(part: Var, rows: Sequence[Var], dtype: DType) -> Load:
-        loop_variables = (part, *rows)
-        strides = dense_strides([variable.extent for variable in loop_variables])
-        return Load(Storage(dtype, volume(loop_variables)), dot(index_of(loop_variables), strides))
+    def partial_results(part: Var, rows: Sequence[Var], dtype: DType, multiple: int = 1) -> Load:
+        """New memory for each part's results."""
+        stride = -(-volume(rows) // multiple) * multiple
+        within_part = dot(index_of(rows), dense_strides([variable.extent for variable in rows]))
+        return Load(Storage(dtype, part.extent * stride), Affine.of(part) * stride + within_part)
 
     def product(
         self,
@@ -336,7 +339,7 @@ class Graph:
         schedule, blocks = matmul_tuning.choose(shape, a.storage.dtype, self.capabilities)
         split = Var(blocks.splits(shape))
         if split.extent > 1:
-            partial = self._partial_results(split, (*batch, *rows, *columns), dtype)
+            partial = self.partial_results(split, (*batch, *rows, *columns), dtype)
             store = Store(partial.storage, partial.form, Sums(dtype))
         depth = tuple(variable for variable in depth if variable.extent > 1)
         axes = {"batch": batch, "rows": rows, "columns": columns, "depth": depth}

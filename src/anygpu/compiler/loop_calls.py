@@ -90,7 +90,7 @@ def loop_call(kernel: Fused, kept: Container[Storage], capabilities: Capabilitie
         rows=space(row_loops, share),
         passes=tuple(work._replace(columns=spaces.get(columns), writes=writes[part]) for columns, work, part in passes),
         split_groups=Divisor.of(groups) if first.reduces else None,
-        split_stride=Parameter(volume(first.rows), dtype, "split_stride") if first.reduces else None,
+        split_stride=Parameter(first.split_stride, dtype, "split_stride") if first.reduces else None,
         teams=teams,
     )
     return KernelCall(loop_kernel.fused, (program,), groups * first.splits, tuning.GROUP_SIZE if on_gpu else 1)

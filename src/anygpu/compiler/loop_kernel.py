@@ -137,7 +137,7 @@ def _row(program: Program, row: Point, team: _Team, split: Value) -> None:
             row.hoist(write.value for write in work.writes)
             if work.overwrites:
                 # The whole team must have read the old values before its leader replaces them.
-                barrier()
+                barrier(orders_global=True)
         shift = 0 if program.split_stride is None else split.to(row.index_type) * program.split_stride
         with when(as_value(team.has_row) & as_value(team.member).equals(0) if team.bits is not None else True):
             (row if team.bits is None else row.inside(0, ())).write(work.writes, shift)

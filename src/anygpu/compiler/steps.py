@@ -49,8 +49,9 @@ class Loop(Step):
     columns: tuple[Var, ...] = ()
     #: Whether vectors run along the last column variable, rather than the last row variable.
     along_columns: bool = False
-    #: A reduction in that many parts. Part p stores its results p times the number of rows further on.
+    #: A reduction in that many parts. Part p stores its results p times `split_stride` further on.
     splits: int = 1
+    split_stride: int = 0
 
     @cached_property
     def reduces(self) -> bool:

@@ -65,11 +65,11 @@ def otherwise() -> Iterator[None]:
         yield
 
 
-def barrier() -> None:
-    """Wait for the workgroup, and see its writes to local memory."""
+def barrier(*, orders_global: bool = False) -> None:
+    """Wait for the workgroup, and order its accesses to local memory; to global memory too, if asked."""
     trace = ir.current_trace()
     trace.has_barrier = True
-    trace.emit(ir.Barrier())
+    trace.emit(ir.Barrier(orders_global))
 
 
 def group_id() -> Value:

@@ -85,7 +85,7 @@ class If:
 
 @dataclass(eq=False)
 class Barrier:
-    pass
+    orders_global: bool
 
 
 @dataclass(eq=False)

@@ -146,8 +146,8 @@ class Printer:
                     yield "} else {"
                     yield from self._block(otherwise)
                 yield "}"
-            case ir.Barrier():
-                yield "barrier(CLK_LOCAL_MEM_FENCE);"
+            case ir.Barrier(orders_global):
+                yield f"barrier(CLK_LOCAL_MEM_FENCE{' | CLK_GLOBAL_MEM_FENCE' * orders_global});"
             case ir.Assembly():
                 yield from self._assembly(statement)
 
