@@ -1,5 +1,6 @@
 """Builds kernels for GPUs that are not here, with the vendors' offline compilers."""
 
+import os
 import re
 import shutil
 import subprocess
@@ -16,7 +17,8 @@ from anygpu.backend.tracing import Tracer
 from anygpu.compiler.graph import Graph
 from anygpu.compiler.plan import kernel_calls
 from anygpu.lang.capabilities import Capabilities
-from anygpu.runtime.description import nvidia_instructions, nvidia_local_bytes
+from anygpu.runtime.description import nvidia_local_bytes
+from anygpu.runtime.instructions import nvidia_instructions
 
 GENERIC = Capabilities(compute_units=64)
 
@@ -97,6 +99,11 @@ def amd_assembly(source, architecture):
 
 
 def intel_report(source, architecture):
+    """The compiler's messages, then the assembly."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.cl").write_text(source)
-        return _run("ocloc", "compile", "-file", "kernel.cl", "-device", architecture, cwd=folder)
+        dump = os.environ | {"IGC_ShaderDumpEnable": "1", "IGC_DumpToCustomDir": folder}
+        report = _run("ocloc", "compile", "-file", "kernel.cl", "-device", architecture, cwd=folder, env=dump)
+        assembly = "".join(path.read_text() for path in Path(folder).glob("*.asm"))
+    # Its comments call flags that are kept in ordinary registers "spilled" too.
+    return report + re.sub("//.*", "", assembly)

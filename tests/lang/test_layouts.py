@@ -9,22 +9,11 @@ from hypothesis import strategies as st
 from anygpu.lang.atoms.atom import Atom, fma
 from anygpu.lang.atoms.nvidia import mma_m16n8k16
 from anygpu.lang.dtypes import float16, float32
-from anygpu.tuning.matmul import copies
+from anygpu.tuning.tilings import copies
 
 
 def cells(layout):
     return [layout.coordinate(*at) for at in itertools.product(range(layout.lane_count), range(layout.element_count))]
-
-
-def test_mma_m16n8k16_follows_the_ptx_manual():
-    atom = mma_m16n8k16(float16, False)
-    for lane in range(32):
-        group, member = lane >> 2, lane % 4
-        for i in range(8):
-            assert atom.a.coordinate(lane, i) == (group + 8 * (i in (2, 3, 6, 7)), member * 2 + (i & 1) + 8 * (i >= 4))
-        for i in range(4):
-            assert atom.b.coordinate(lane, i) == (group, member * 2 + (i & 1) + 8 * (i >= 2))
-            assert atom.c.coordinate(lane, i) == (group + 8 * (i >= 2), member * 2 + (i & 1))
 
 
 powers = st.sampled_from([1, 2, 4, 16])

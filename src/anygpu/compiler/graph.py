@@ -317,8 +317,12 @@ class Graph:
         columns: Sequence[Var],
         depth: Sequence[Var],
         finish: Callable[[Expr], Store],
+        choice: tuple[matmul.Schedule, matmul.Blocks] | None = None,
     ) -> None:
-        """Sum a · b over `depth`. `finish` makes the store from the sums, which are float32 for half precision."""
+        """Sum a · b over `depth`. `finish` makes the store from the sums, which are float32 for half precision.
+
+        The self-test and the tuner pass the `choice` that they examine, and nothing else may serve in its place.
+        """
         dtype = a.storage.dtype.computed_as
         if volume((*batch, *rows, *columns)) == 0:
             return
@@ -336,7 +340,7 @@ class Graph:
             # Kernels store vectors along the columns.
             a, b, rows, columns = b, a, columns, rows
         shape = matmul.Shape(*map(volume, (batch, rows, columns, depth)))
-        schedule, blocks = matmul_tuning.choose(shape, a.storage.dtype, self.capabilities)
+        schedule, blocks = choice or matmul_tuning.choose(shape, a.storage.dtype, self.capabilities)
         split = Var(blocks.splits(shape))
         if split.extent > 1:
             partial = self.partial_results(split, (*batch, *rows, *columns), dtype)

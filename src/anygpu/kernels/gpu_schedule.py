@@ -53,8 +53,8 @@ class GpuSchedule:
 
     @property
     def _reads_either_way(self) -> bool:
-        """Plain loads need their vectors contiguous, so staging transposes for them; matrix loads do it themselves."""
-        return self.atom.load is not Tile.load
+        """An outer product needs its vectors contiguous, so staging transposes for it. Other atoms take either."""
+        return self.atom.depth > 1
 
     def grid(self, shape: Shape, blocks: Blocks) -> Grid:
         return Grid.of(shape, blocks, baked=True, band=8)

@@ -27,7 +27,7 @@ class DType:
 
     @property
     def computed_as(self) -> DType:
-        return float32 if self.is_half else self
+        return float32 if self.is_half or self is tfloat32 else self
 
     @property
     def bits(self) -> DType:
@@ -68,5 +68,7 @@ float16 = DType("float16", "float", 2)
 bfloat16 = DType("bfloat16", "float", 2)
 float32 = DType("float32", "float", 4)
 float64 = DType("float64", "float", 8)
+#: float32 whose products may keep only 11 bits of each operand. It asks for a schedule; no memory has this type.
+tfloat32 = DType("tfloat32", "float", 4)
 
 ALL = (bool_, int8, int16, int32, int64, uint8, uint16, uint32, uint64, float16, bfloat16, float32, float64)

@@ -99,6 +99,20 @@ class Assembly:
     touches_memory: bool
 
 
+@dataclass(frozen=True)
+class Builtin:
+    """A vendor's function, as the detail of a `Let`."""
+
+    name: str
+    #: The C types as which it takes the bits of its first operands.
+    operand_types: tuple[str, ...]
+    #: Arguments that follow the operands.
+    constants: tuple[int, ...] = ()
+    #: A line that must precede the kernel, and an attribute that the kernel must have.
+    preamble: str = ""
+    kernel_attribute: str = ""
+
+
 Statement = Let | Assign | Store | For | If | Barrier | Assembly
 
 

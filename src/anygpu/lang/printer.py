@@ -38,6 +38,7 @@ class Printer:
         self._names: dict[ir.Symbol, str] = {}
         self._counts: Counter[str] = Counter()
         self._typedefs: dict[str, str] = {}
+        self._builtins: list[ir.Builtin] = []
 
     def kernel(self, name: str, trace: ir.Trace, buffers: Sequence[ir.Symbol], parameters: Sequence[ir.Symbol]) -> str:
         fields, signature, prologue = [], [], []
@@ -56,12 +57,15 @@ class Printer:
             alignment = f"__attribute__((aligned({array.alignment})))"
             prologue.append(f"{element} {self._names[array.pointer]}[{array.length}] {alignment};")
         body = list(self._block(trace.body))
+        required = dict.fromkeys(builtin.kernel_attribute for builtin in self._builtins if builtin.kernel_attribute)
         lines = [
             *(["#pragma OPENCL EXTENSION cl_khr_fp64 : enable"] if self.uses_float64 else []),
+            *dict.fromkeys(builtin.preamble for builtin in self._builtins if builtin.preamble),
             *self._typedefs.values(),
             "typedef struct {",
             *(f"  {field}" for field in fields),
             "} Given;",
+            *(f"__attribute__(({attribute}))" for attribute in required),
             f"__kernel __attribute__((reqd_work_group_size({trace.group_size}, 1, 1)))",
             f"void {name}({', '.join(signature)}, const Given given) {{",
             *(f"  {line}" for line in prologue),
@@ -174,6 +178,10 @@ class Printer:
         match operation:
             case "call":
                 return f"{let.detail}({', '.join(texts)})"
+            case "builtin":
+                self._builtins.append(builtin := cast(ir.Builtin, let.detail))
+                typed = [f"as_{wanted}({text})" for wanted, text in zip(builtin.operand_types, texts, strict=False)]
+                return f"{builtin.name}({', '.join([*typed, *texts[len(typed) :], *map(str, builtin.constants)])})"
             case "convert":
                 return f"convert_{c_type}({texts[0]})" if width > 1 else f"({c_type}){texts[0]}"
             case "reinterpret":

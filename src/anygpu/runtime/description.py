@@ -12,6 +12,7 @@ import pyopencl as cl
 
 from anygpu.lang.capabilities import Capabilities
 from anygpu.runtime import pocl
+from anygpu.runtime.instructions import builtin_instructions, nvidia_instructions
 
 Kind = Literal["discrete GPU", "integrated GPU", "accelerator", "CPU"]
 #: From the most to the least preferred.
@@ -37,12 +38,6 @@ def _kind(device: cl.Device) -> Kind:
     return "CPU" if device.type & cl.device_type.CPU else "accelerator"
 
 
-def nvidia_instructions(generation: tuple[int, int]) -> frozenset[str]:
-    if generation >= (8, 0):
-        return frozenset({"mma.m16n8k16.float16", "mma.m16n8k16.bfloat16", "ldmatrix", "cp.async"})
-    return frozenset()
-
-
 def nvidia_local_bytes(generation: tuple[int, int]) -> int:
     """The driver reports 48 KB, but static arrays can take all that CUDA's programming guide gives a block."""
     return {(8, 0): 163, (8, 6): 99, (8, 9): 99, (9, 0): 227}.get(generation, 48) << 10
@@ -50,11 +45,11 @@ def nvidia_local_bytes(generation: tuple[int, int]) -> int:
 
 def _capabilities(device: cl.Device, kind: Kind) -> Capabilities:
     extensions = device.extensions.split()
-    instructions: frozenset[str] = frozenset()
+    instructions = builtin_instructions(device)
     local_bytes, buffer_bytes = device.local_mem_size, device.max_mem_alloc_size
     if "cl_nv_device_attribute_query" in extensions:
         generation = device.compute_capability_major_nv, device.compute_capability_minor_nv
-        instructions = nvidia_instructions(generation)
+        instructions = nvidia_instructions(generation, device.name)
         # Only on Hopper have larger arrays been run.
         if generation == (9, 0):
             local_bytes = nvidia_local_bytes(generation)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from anygpu.lang.capabilities import Capabilities
-from anygpu.runtime.description import nvidia_instructions
+from anygpu.runtime.instructions import amd_instructions, intel_instructions, nvidia_instructions
 
 
 def _minimal(real: Capabilities) -> Capabilities:
@@ -17,12 +17,20 @@ def _minimal(real: Capabilities) -> Capabilities:
     )
 
 
-def _ampere(real: Capabilities) -> Capabilities:
-    return replace(_minimal(real), float64=real.float64, instructions=nvidia_instructions((8, 0)), emulated=True)
+def _emulating(instructions: frozenset[str]) -> Callable[[Capabilities], Capabilities]:
+    return lambda real: replace(_minimal(real), float64=real.float64, instructions=instructions, emulated=True)
 
 
 PROFILES: dict[str, Callable[[Capabilities], Capabilities]] = {
     "minimal": _minimal,
-    "ampere": _ampere,
+    "volta": _emulating(nvidia_instructions((7, 0))),
+    "turing": _emulating(nvidia_instructions((7, 5))),
+    "ampere": _emulating(nvidia_instructions((8, 0))),
+    "rdna3": _emulating(amd_instructions("gfx1100", 32)),
+    "rdna4": _emulating(amd_instructions("gfx1201", 32)),
+    "cdna1": _emulating(amd_instructions("gfx908", 64)),
+    "cdna3": _emulating(amd_instructions("gfx942", 64)),
+    "alchemist": _emulating(intel_instructions(8)),
+    "battlemage": _emulating(intel_instructions(16)),
     "avx2": lambda real: replace(real, vector_bytes=32),
 }

@@ -7,11 +7,9 @@ import math
 from anygpu.kernels.cpu_schedule import CpuSchedule
 from anygpu.kernels.gpu_schedule import GpuSchedule
 from anygpu.kernels.matmul import Blocks, Schedule, Shape
-from anygpu.lang.atoms.atom import fma
-from anygpu.lang.atoms.nvidia import AsyncCopy, mma_m16n8k16
 from anygpu.lang.capabilities import Capabilities
-from anygpu.lang.dtypes import DType
-from anygpu.lang.layout import Factor, Layout
+from anygpu.lang.dtypes import DType, float32, tfloat32
+from anygpu.tuning.tilings import fits, matrix_unit, plain_unit
 
 #: A split shorter than this does not repay its partial sums and the launch that adds them.
 _SHORTEST_SPLIT = 512
@@ -63,47 +61,16 @@ def _for_cpu(shape: Shape, dtype: DType, capabilities: Capabilities) -> tuple[Sc
     return schedule, min(candidates, key=cost)
 
 
-def copies(teams: tuple[int, int], repeats: tuple[int, int], team_lanes: int) -> Layout:
-    """`teams` down and across, each with `repeats` copies of the atom."""
-    down, across = teams
-    # Single lanes are gathered 4 down by 8 across, so that 32 neighbours read few distinct vectors.
-    near_down, near_across = (min(down, 4), min(across, 8)) if team_lanes == 1 else (1, 1)
-    return Layout(
-        lanes=(
-            Factor(near_across, columns=1),
-            Factor(near_down, rows=1),
-            Factor(across // near_across, columns=near_across),
-            Factor(down // near_down, rows=near_down),
-        ),
-        elements=(Factor(repeats[1], columns=across), Factor(repeats[0], rows=down)),
-    )
-
-
 def gpu_schedules(dtype: DType, capabilities: Capabilities) -> list[GpuSchedule]:
-    """The schedules that fit the device, from the fastest on large problems to the finest."""
-    if f"mma.m16n8k16.{dtype}" in capabilities.instructions:
-        atom, copy = mma_m16n8k16(dtype, capabilities.emulated), AsyncCopy(capabilities.emulated)
-        if capabilities.emulated:
-            # Each twin has two barriers, and PoCL's compile time grows steeply with their number.
-            return [GpuSchedule(atom, copies((2, 2), (1, 2), 32), 32, 3, copy)]
-        tiers = [
-            [
-                GpuSchedule(atom, copies((2, 2), (4, 8), 32), depth, stages, copy)
-                for depth, stages in ((64, 3), (32, 2))
-            ],
-            [
-                GpuSchedule(atom, copies((2, 2), (2, 4), 32), depth, stages, copy)
-                for depth, stages in ((64, 3), (32, 3))
-            ],
-        ]
-    else:
-        width = 16 // dtype.computed_as.size
-        atom = fma(dtype.computed_as, width, width)
-        tiers = [
-            [GpuSchedule(atom, copies((16, 16), (2, 2), 1), depth) for depth in (16, 8)],
-            [GpuSchedule(atom, copies((16, 16), (1, 1), 1), 16)],
-        ]
-    fitting = ([schedule for schedule in tier if schedule.local_bytes <= capabilities.local_bytes] for tier in tiers)
+    """The schedules that fit the device, from the fastest on large problems to the finest.
+
+    `tfloat32` asks for TF32 products of float32 operands, and gets float32's schedules where there are none.
+    """
+    unit = matrix_unit(dtype, capabilities)
+    if not unit and dtype is tfloat32:
+        return gpu_schedules(float32, capabilities)
+    unit = unit or plain_unit(dtype)
+    fitting = ([each for each in map(unit.schedule, tier) if fits(each, capabilities)] for tier in unit.tiers)
     return [tier[0] for tier in fitting if tier]
 
 

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 
 from anygpu.lang.control import Variable
 from anygpu.lang.dtypes import DType
+from anygpu.lang.ir import Builtin
 from anygpu.lang.layout import Factor, Layout
 from anygpu.lang.tile import Tile
-from anygpu.lang.values import Value, multiply_add
+from anygpu.lang.values import Value, let, multiply_add, vector
 
 Issue = Callable[[Sequence[Value], Sequence[Value], Sequence[Variable]], None]
 
@@ -39,6 +40,12 @@ class Atom:
     @property
     def depth(self) -> int:
         return self.a.shape[1]
+
+
+def issue_builtin(builtin: Builtin, a: Sequence[Value], b: Sequence[Value], c: Sequence[Variable]) -> None:
+    """For a function that takes each operand and the sums as one vector, and returns the new sums."""
+    (sums,) = c
+    sums.set(let(sums.dtype, sums.width, "builtin", vector(a), vector(b), sums.get(), detail=builtin))
 
 
 def _outer_product(a: Sequence[Value], b: Sequence[Value], c: Sequence[Variable]) -> None:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from anygpu.lang.atoms import nvidia_twins
 from anygpu.lang.atoms.atom import Atom
 from anygpu.lang.control import Variable, assembly, thread_id
-from anygpu.lang.dtypes import DType, bfloat16, uint16, uint32
+from anygpu.lang.dtypes import DType, bfloat16, float16, float32, tfloat32, uint16, uint32
 from anygpu.lang.layout import Factor, Layout
 from anygpu.lang.memory import Pointer
 from anygpu.lang.tile import Tile
@@ -26,38 +27,99 @@ def _shared_address(pointer: Pointer) -> Value:
     return let(uint32, 1, "address", pointer)
 
 
-def _ldmatrix(row: Pointer, transposed: bool) -> list[Value]:
-    template = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16 {{%0, %1, %2, %3}}, [%4];"
-    return assembly(template, _shared_address(row), results=[uint32] * 4, touches_memory=True)
+def _registers(first: int, count: int) -> str:
+    return "{" + ", ".join(f"%{number}" for number in range(first, first + count)) + "}"
 
 
-def _load_blocks(ldmatrix: Callable[[Pointer, bool], list[Value]], tile: Tile, layout: Layout) -> list[Value]:
-    """Four blocks at a time: each lane names one line of one block, and receives its own pair from all four."""
+def _ldmatrix(row: Pointer, transposed: bool, count: int = 4) -> list[Value]:
+    instruction = f"ldmatrix.sync.aligned.m8n8.x{count}{'.trans' * transposed}.shared.b16"
+    template = f"{instruction} {_registers(0, count)}, [%{count}];"
+    return assembly(template, _shared_address(row), results=[uint32] * count, touches_memory=True)
+
+
+def _load_blocks(ldmatrix: Callable[[Pointer, bool, int], list[Value]], tile: Tile, layout: Layout) -> list[Value]:
+    """Up to four blocks at a time: each lane names one line of one block, and receives its own word from them all."""
     thread = thread_id()
     line, block = thread % 8, thread // 8
     blocks = layout.register_offsets()
+    count = math.gcd(len(blocks), 4)
     corner = tile.at(*layout.lane_offset(thread & -32)).at(*((line, 0) if tile.row_major else (0, line)))
-    mine = corner.pointer + (block % 2 * tile.index(*blocks[1]) + block // 2 % 2 * tile.index(*blocks[2]))
-    return [word for first in blocks[::4] for word in ldmatrix(mine + tile.index(*first), not tile.row_major)]
+    mine = corner.pointer + sum(block // digit % 2 * tile.index(*blocks[digit]) for digit in (1, 2) if digit < count)
+    starts = (mine + tile.index(*first) for first in blocks[::count])
+    return [word for start in starts for word in ldmatrix(start, not tile.row_major, count)]
 
 
-def _mma(dtype: DType, a: Sequence[Value], b: Sequence[Value], c: Sequence[Variable]) -> None:
-    kind = "bf16" if dtype is bfloat16 else "f16"
-    operands = "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3}"
-    assembly(f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32 {operands};", *a, *b, updated=c)
+def _round_to_tf32(number: Value) -> Value:
+    return assembly("cvt.rna.tf32.f32 %0, %1;", number, results=[uint32])[0]
+
+
+def _load_tf32(emulated: bool, tile: Tile, layout: Layout) -> list[Value]:
+    """Rounds, since the instruction would cut the operands off. `ldmatrix` cannot transpose whole words."""
+    ldmatrix, rounded = (nvidia_twins.ldmatrix, nvidia_twins.round_to_tf32) if emulated else (_ldmatrix, _round_to_tf32)
+    words = _load_blocks(ldmatrix, tile, layout) if tile.row_major else tile.load(layout)
+    return [rounded(word.view(float32)) for word in words]
+
+
+def _mma(shape: str, dtype: DType, a: Sequence[Value], b: Sequence[Value], c: Sequence[Variable]) -> None:
+    kind = {float16: "f16", bfloat16: "bf16", tfloat32: "tf32"}[dtype]
+    packed = [[register.view(uint32) for register in registers] for registers in (a, b)]
+    a, b = ([words[word] for words in side for word in range(words.width)] for side in packed)
+    sums = _registers(0, len(c))
+    operands = f"{sums}, {_registers(len(c), len(a))}, {_registers(len(c) + len(a), len(b))}, {sums}"
+    assembly(f"mma.sync.aligned.{shape}.row.col.f32.{kind}.{kind}.f32 {operands};", *a, *b, updated=c)
+
+
+def _mma_m16n8(depth: int, dtype: DType, emulated: bool) -> Atom:
+    shape, across = f"m16n8k{depth}", (_ACROSS,) * (depth // 16)
+    return Atom(
+        name=f"mma.{shape}.{dtype}",
+        operand=uint16,
+        a=Layout(_BLOCK_LANES, (_PAIR, _DOWN, *across), width=2),
+        b=Layout(_BLOCK_LANES, (_PAIR, *across), width=2),
+        c=Layout(_BLOCK_LANES, (_PAIR, _DOWN)),
+        issue=functools.partial(nvidia_twins.mma_m16n8, dtype) if emulated else functools.partial(_mma, shape, dtype),
+        load=functools.partial(_load_blocks, nvidia_twins.ldmatrix if emulated else _ldmatrix),
+    )
 
 
 @functools.cache
 def mma_m16n8k16(dtype: DType, emulated: bool) -> Atom:
-    """From Ampere on. A grid needs an even number of these along n, so that blocks of b come in fours."""
+    """From Ampere on."""
+    return _mma_m16n8(16, dtype, emulated)
+
+
+@functools.cache
+def mma_m16n8k8(dtype: DType, emulated: bool) -> Atom:
+    """float16 from Turing on, and TF32 from Ampere on."""
+    if dtype is not tfloat32:
+        return _mma_m16n8(8, dtype, emulated)
+    lanes, across = (Factor(4, columns=1), Factor(8, rows=1)), Factor(2, columns=4)
     return Atom(
-        name=f"mma.m16n8k16.{dtype}",
-        operand=uint16,
-        a=Layout(_BLOCK_LANES, (_PAIR, _DOWN, _ACROSS), width=2),
-        b=Layout(_BLOCK_LANES, (_PAIR, _ACROSS), width=2),
+        name=f"mma.m16n8k8.{dtype}",
+        operand=float32,
+        a=Layout(lanes, (_DOWN, across)),
+        b=Layout(lanes, (across,)),
         c=Layout(_BLOCK_LANES, (_PAIR, _DOWN)),
-        issue=functools.partial(nvidia_twins.mma_m16n8k16 if emulated else _mma, dtype),
-        load=functools.partial(_load_blocks, nvidia_twins.ldmatrix if emulated else _ldmatrix),
+        issue=nvidia_twins.mma_tf32 if emulated else functools.partial(_mma, "m16n8k8", dtype),
+        load=functools.partial(_load_tf32, emulated),
+    )
+
+
+@functools.cache
+def mma_m8n8k4(dtype: DType, emulated: bool) -> Atom:
+    """Volta, in float16. The instruction computes four 8 x 8 products, which lie here as the quarters of 16 x 16."""
+    quad, high_quad, shared = Factor(4, rows=1), Factor(2, rows=4), Factor(2)
+    line = (Factor(4, columns=1),)
+    return Atom(
+        name=f"mma.m8n8k4.{dtype}",
+        operand=uint16,
+        a=Layout((quad, _DOWN, shared, high_quad), line, width=4),
+        b=Layout((quad, shared, _DOWN, high_quad), line, width=4),
+        c=Layout(
+            (Factor(2, rows=1), Factor(2, columns=2), _DOWN, _ACROSS, high_quad),
+            (_PAIR, Factor(2, rows=2), Factor(2, columns=4)),
+        ),
+        issue=nvidia_twins.mma_m8n8k4 if emulated else functools.partial(_mma, "m8n8k4", dtype),
     )
 
 

@@ -1,0 +1,120 @@
+"""How a workgroup's block is made of copies of an atom: for each matrix instruction, and for plain FMA."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+from anygpu.kernels.gpu_schedule import GpuSchedule
+from anygpu.lang.atoms import amd, intel, nvidia
+from anygpu.lang.atoms.atom import Atom, fma
+from anygpu.lang.capabilities import Capabilities
+from anygpu.lang.dtypes import DType, bfloat16, float16, float32, tfloat32
+from anygpu.lang.layout import Factor, Layout
+
+
+def copies(teams: tuple[int, int], repeats: tuple[int, int], team_lanes: int) -> Layout:
+    """`teams` down and across, each with `repeats` copies of the atom."""
+    down, across = teams
+    # Single lanes are gathered 4 down by 8 across, so that 32 neighbours read few distinct vectors.
+    near_down, near_across = (min(down, 4), min(across, 8)) if team_lanes == 1 else (1, 1)
+    return Layout(
+        lanes=(
+            Factor(near_across, columns=1),
+            Factor(near_down, rows=1),
+            Factor(across // near_across, columns=near_across),
+            Factor(down // near_down, rows=near_down),
+        ),
+        elements=(Factor(repeats[1], columns=across), Factor(repeats[0], rows=down)),
+    )
+
+
+class Tiling(NamedTuple):
+    teams: tuple[int, int]
+    repeats: tuple[int, int]
+    depth: int
+    stages: int = 2
+
+
+#: From the fastest on large problems to the finest. Of each tier, the first tiling that fits the device serves.
+Tiers = list[list[Tiling]]
+
+
+class Unit(NamedTuple):
+    """An atom, ready for one device."""
+
+    atom: Atom
+    tiers: Tiers
+    copy: nvidia.AsyncCopy | None = None
+
+    def schedule(self, tiling: Tiling) -> GpuSchedule:
+        grid = copies(tiling.teams, tiling.repeats, self.atom.c.lane_count)
+        return GpuSchedule(self.atom, grid, tiling.depth, tiling.stages, self.copy)
+
+
+class _Instruction(NamedTuple):
+    #: Takes the dtype, and whether to emulate.
+    atom: Callable[[DType, bool], Atom]
+    dtypes: tuple[DType, ...]
+    tiers: Tiers
+    #: Whether every chip that has it also copies asynchronously.
+    asynchronous: bool = False
+
+
+_HALVES = float16, bfloat16
+_RDNA = [[Tiling((4, 2), (2, 4), 32), Tiling((4, 2), (2, 4), 16)], [Tiling((2, 2), (2, 2), 32)]]
+_CDNA = [[Tiling((2, 2), (4, 4), 32), Tiling((2, 2), (4, 4), 16)], [Tiling((2, 2), (2, 2), 32)]]
+_INSTRUCTIONS = [
+    _Instruction(
+        nvidia.mma_m16n8k16,
+        _HALVES,
+        [
+            [Tiling((2, 2), (4, 8), 64, 3), Tiling((2, 2), (4, 8), 32, 2)],
+            [Tiling((2, 2), (2, 4), 64, 3), Tiling((2, 2), (2, 4), 32, 3)],
+        ],
+        asynchronous=True,
+    ),
+    _Instruction(
+        nvidia.mma_m16n8k8,
+        (tfloat32,),
+        [
+            [Tiling((2, 2), (4, 8), 32, 3), Tiling((2, 2), (4, 8), 16, 2)],
+            [Tiling((2, 2), (2, 4), 32, 3), Tiling((2, 2), (2, 4), 16, 3)],
+        ],
+        asynchronous=True,
+    ),
+    _Instruction(nvidia.mma_m16n8k8, (float16,), [[Tiling((2, 2), (4, 8), 32)], [Tiling((2, 2), (2, 4), 32)]]),
+    _Instruction(nvidia.mma_m8n8k4, (float16,), [[Tiling((2, 2), (4, 4), 32)], [Tiling((2, 2), (2, 2), 32)]]),
+    _Instruction(amd.wmma_rdna3, _HALVES, _RDNA),
+    _Instruction(amd.wmma_rdna4, _HALVES, _RDNA),
+    _Instruction(partial(amd.mfma, 16), _HALVES, _CDNA),
+    _Instruction(partial(amd.mfma, 8), (bfloat16,), _CDNA),
+    _Instruction(partial(amd.mfma, 4), (float32,), [[Tiling((2, 2), (4, 4), 16)], [Tiling((2, 2), (2, 2), 16)]]),
+    _Instruction(partial(intel.dpas, 8), _HALVES, [[Tiling((4, 8), (4, 1), 32)], [Tiling((4, 4), (2, 2), 16)]]),
+    _Instruction(partial(intel.dpas, 16), _HALVES, [[Tiling((4, 4), (4, 1), 32)], [Tiling((4, 4), (2, 1), 32)]]),
+]
+
+
+def matrix_unit(dtype: DType, capabilities: Capabilities) -> Unit | None:
+    emulated = capabilities.emulated
+    for instruction in _INSTRUCTIONS:
+        if (
+            dtype in instruction.dtypes
+            and (atom := instruction.atom(dtype, emulated)).name in capabilities.instructions
+        ):
+            copy = nvidia.AsyncCopy(emulated) if instruction.asynchronous else None
+            # Each twin has two barriers, and PoCL's compile time grows steeply with their number.
+            tiny = Tiling((2, 2), (1, 2), 2 * atom.depth, 3 if copy else 2)
+            return Unit(atom, [[tiny]] if emulated else instruction.tiers, copy)
+    return None
+
+
+def plain_unit(dtype: DType) -> Unit:
+    width = 16 // dtype.computed_as.size
+    tiers = [[Tiling((16, 16), (2, 2), 16), Tiling((16, 16), (2, 2), 8)], [Tiling((16, 16), (1, 1), 16)]]
+    return Unit(fma(dtype.computed_as, width, width), tiers)
+
+
+def fits(schedule: GpuSchedule, capabilities: Capabilities) -> bool:
+    return schedule.local_bytes <= capabilities.local_bytes and schedule.group_size <= capabilities.group_size
