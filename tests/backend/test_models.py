@@ -110,9 +110,10 @@ def test_distilgpt2_fine_tunes(make_optimizer):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "make_optimizer", [lambda p: sgd(p, lr=1e-3), lambda p: adamw(p, lr=1e-5)], ids=["sgd", "adamw"]
+    "make_optimizer", [lambda p: sgd(p, lr=1e-5), lambda p: adamw(p, lr=1e-6)], ids=["sgd", "adamw"]
 )
 def test_resnet50_fine_tunes(make_optimizer):
+    """The rates are low because larger steps are chaotic: the CPU's float32 then strays 5% from its own float64."""
     model = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
     assert_follows_cpu(model, images(side=96), make_optimizer, NATIVE, rtol=1e-3)
 

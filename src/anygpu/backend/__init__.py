@@ -42,4 +42,6 @@ def register() -> None:
     patches.print_from_host(NAME)
     patches.scale_losses_in_float32(NAME)
     patches.replace_generator_class(generators.Generator)
+    patches.keep_transformers_off_the_fast_path()
+    patches.name_device_for_dlpack(NAME)
     hub_kernels.admit_device(NAME)

@@ -86,6 +86,21 @@ def _assert(condition: torch.Tensor, message: str = "Expected Tensor with single
         raise RuntimeError(message)
 
 
+@kernel(aten.multinomial.default)
+def _multinomial(weights: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """Waits for the device, so that sampling from a model that has diverged is an error."""
+    samples = eager.run(aten.multinomial.default, weights, *args, **kwargs)
+    if not ((weights >= 0) & (weights < torch.inf) & (weights.amax(-1, keepdim=True) > 0)).all():
+        raise RuntimeError("probability tensor contains either `inf`, `nan` or element < 0, or a row of zeros")
+    return samples
+
+
+@kernel(aten._nested_tensor_from_mask_left_aligned.default)
+def _is_left_aligned(tensor: torch.Tensor, mask: torch.Tensor) -> bool:
+    """`nn.TransformerEncoder` asks this in evaluation, before it looks at the device."""
+    return not (mask[:, 1:] & ~mask[:, :-1]).any()
+
+
 def _biased(gates: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
     return gates if bias is None else gates + bias
 

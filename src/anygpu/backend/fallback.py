@@ -5,6 +5,8 @@ Calls that fail PyTorch's shape or dtype rules come here too, so that users get 
 
 from __future__ import annotations
 
+import inspect
+import traceback
 import warnings
 from typing import Any
 
@@ -24,6 +26,12 @@ class FallbackWarning(UserWarning):
 _warned: set[Any] = set()
 
 
+def level_of_user() -> int:
+    """The `stacklevel` at which a warning from the caller names the first line outside anygpu and PyTorch."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return next((level for level, name in enumerate(modules) if name.partition(".")[0] not in (NAME, "torch")), 1)
+
+
 def _report(op: Operator, reason: str) -> None:
     problem = f"anygpu has no device kernel for {op.name()}" + (f" ({reason})" if reason else "")
     if is_strict():
@@ -31,7 +39,7 @@ def _report(op: Operator, reason: str) -> None:
     if op.overloadpacket not in _warned:
         _warned.add(op.overloadpacket)
         message = f"{problem}, so it runs on the CPU, which is slow. ANYGPU_STRICT=1 makes this an error"
-        warnings.warn(message, FallbackWarning, stacklevel=2)
+        warnings.warn(message, FallbackWarning, stacklevel=level_of_user())
 
 
 def run_on_cpu(op: Operator, args: Any, kwargs: dict[str, Any], device: torch.device, reason: str) -> Any:

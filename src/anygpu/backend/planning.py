@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.autograd.graph import increment_version
 
 from anygpu.backend import aliasing, devices, fallback, generators, storage, variants
 from anygpu.backend.library import NAME, is_ours
@@ -100,7 +101,8 @@ def _result_builder(op: Operator, result: Any) -> Callable[[Any, Any, list[torch
     if names := variants.outputs(op):
         return lambda args, kwargs, _: kwargs[names[0]] if len(names) == 1 else tuple(kwargs[name] for name in names)
     if not operators.result_count(op):
-        return lambda args, kwargs, _: None
+        # Autograd learns of an update to one tensor by itself, but leaves lists to the kernel.
+        return lambda args, kwargs, _: increment_version(args[0]) if variants.is_in_place(op) else None
     if variants.is_in_place(op):
         return lambda args, kwargs, _: args[0]
     if isinstance(result, torch.Tensor):
@@ -120,7 +122,8 @@ def _resize_outputs(op: Operator, layouts: dict[str, torch.Tensor], args: Any, k
         out = kwargs[name]
         if out.shape != layout.shape:
             if out.numel():
-                warnings.warn(f"An output with one or more elements was resized to {list(layout.shape)}", stacklevel=2)
+                message = f"An output with one or more elements was resized to {list(layout.shape)}"
+                warnings.warn(message, stacklevel=fallback.level_of_user())
             out.resize_(layout.shape)
             if is_dense(layout):
                 out.as_strided_(layout.shape, layout.stride())
@@ -141,7 +144,8 @@ def _planned(op: Operator, tracer: Tracer, inputs: _Inputs, result: Any, device:
     outputs = _output_storages(tracer, metas, {memory for _, memory in inputs.tensors})
     try:
         run = Plan(tracer.graph, devices.opened(index), [*inputs.signature, *tracer.seeds, *outputs]).run
-    except KernelError as beyond_the_device:
+    except (KernelError, TypeError) as beyond_the_device:
+        # Too many arguments for one kernel, or float64 on the way to a result of another dtype.
         return _on_cpu(op, device, beyond_the_device)
     written = {position for position, (_, memory) in enumerate(inputs.tensors) if memory.overwritten_by}
     seeds, build_result = tracer.seeds, _result_builder(op, result)

@@ -103,8 +103,10 @@ def _stored(tensor: torch.Tensor) -> torch.Tensor:
 def _copy_within(target: torch.Tensor, source: torch.Tensor) -> None:
     if target.is_neg() or source.is_neg():
         _copy_within(_stored(target), _stored(source) if target.is_neg() == source.is_neg() else -_stored(source))
-    elif target.dtype not in DTYPES and (target.dtype, target.is_conj()) == (source.dtype, source.is_conj()):
+    elif target.dtype not in DTYPES and target.dtype == source.dtype:
         _move_bits(target, source.expand(target.shape))
+        if target.is_conj() != source.is_conj():
+            _stored(target.imag).neg_()
     else:
         _copy_on_device(target, source)
 
@@ -112,7 +114,9 @@ def _copy_within(target: torch.Tensor, source: torch.Tensor) -> None:
 @kernel(aten.clone.default)
 def _clone(source: torch.Tensor, **options: Any) -> torch.Tensor:
     """Like copies, this must apply a lazy negation, of which plans know nothing."""
-    return _clone_on_device(_stored(source), **options).neg_() if source.is_neg() else _clone_on_device(source, **options)
+    return (
+        _clone_on_device(_stored(source), **options).neg_() if source.is_neg() else _clone_on_device(source, **options)
+    )
 
 
 @kernel(aten.copy_.default)

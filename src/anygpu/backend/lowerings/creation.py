@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from anygpu.backend.lowerings.table import Call, Operand, lowers, require
 from anygpu.compiler.expressions import Position, cast
 from anygpu.compiler.graph import Graph, Node
 from anygpu.compiler.index import Shape, dense_strides, dot
+from anygpu.lang.arguments import Late
 from anygpu.lang.dtypes import DType, Number, bool_, float64, int64
 
 prims: Any = torch.ops.prims
@@ -23,11 +25,20 @@ def element_numbers(graph: Graph, shape: Shape, dtype: DType = int64, strides: S
     return Node(graph, shape, dtype, lambda index: cast(Position(dot(index, steps)), dtype))
 
 
-def _filled(call: Call, value: Operand) -> Node:
+def require_fit(call: Call, value: Operand) -> None:
+    """PyTorch refuses to fill with a number that overflows the dtype."""
     if isinstance(value, Node):
         require(value.rank == 0)
-    elif not call.dtype.is_float and call.dtype is not bool_:
-        require(isinstance(value, int | float) and -call.dtype.highest - 1 <= value <= call.dtype.highest)
+    elif call.dtype is not bool_:
+        assert not isinstance(value, Late)
+        if call.dtype.is_float:
+            require(not torch.finfo(call.result.dtype).max < abs(value) < math.inf)
+        else:
+            require(not isinstance(value, complex) and -call.dtype.highest - 1 <= value <= call.dtype.highest)
+
+
+def _filled(call: Call, value: Operand) -> Node:
+    require_fit(call, value)
     return call.graph.broadcast(call.node(value, call.dtype), call.shape)
 
 

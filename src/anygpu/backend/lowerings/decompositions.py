@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -48,3 +49,31 @@ def _multinomial(weights: torch.Tensor, count: int, replacement: bool = False, *
     """Of exponential waiting times with these rates, the shortest falls to each with just the wanted probability."""
     require(count == 1 and weights.ndim in (1, 2) and weights.is_floating_point(), "for more than one sample")
     return (weights / torch.empty_like(weights, dtype=torch.float32).exponential_()).argmax(-1, keepdim=True)
+
+
+@decomposes(aten.native_dropout)
+def _dropout(x: torch.Tensor, probability: float, train: bool | None) -> tuple[torch.Tensor, torch.Tensor]:
+    """PyTorch's own draws in the input's dtype, and half precision is too coarse for the probability."""
+    if train is False:
+        return x.clone(), torch.ones_like(x, dtype=torch.bool)
+    require(x.is_floating_point())
+    kept = torch.empty_like(x, dtype=torch.bool).bernoulli_(1 - probability)
+    return x * kept * (0.0 if probability == 1 else 1 / (1 - probability)), kept
+
+
+@decomposes(aten.upsample_nearest1d_backward, aten.upsample_nearest2d_backward, aten.upsample_nearest3d_backward)
+def _nearest_backward(
+    gradient: torch.Tensor, output_size: Sequence[int], input_size: Sequence[int], *scales: float | None
+) -> torch.Tensor:
+    """Along each dimension, resampling the places themselves tells where each element came from."""
+    for dim, (length, scale) in enumerate(zip_longest(output_size, scales), start=2):
+        places = torch.arange(input_size[dim], dtype=torch.float32, device=gradient.device)
+        sources = aten.upsample_nearest1d.default(places[None, None], [length], scale).flatten().long()
+        shape = [*gradient.shape[:dim], input_size[dim], *gradient.shape[dim + 1 :]]
+        gradient = gradient.new_zeros(shape).index_add_(dim, sources, gradient)
+    return gradient
+
+
+@decomposes(aten._efficientzerotensor)
+def _zeros(shape: Sequence[int], **options: Any) -> torch.Tensor:
+    return torch.zeros(shape, **options | {"device": "meta"})

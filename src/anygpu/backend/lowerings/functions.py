@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
+import math
+import operator
 from collections.abc import Callable
 
 from anygpu.compiler.combines import add, larger, multiply, smaller, subtract
-from anygpu.lang.control import Variable, loop
-from anygpu.lang.dtypes import bool_
-from anygpu.lang.values import Value, call, literal, multiply_add, where
+from anygpu.lang.control import Variable, loop, when
+from anygpu.lang.dtypes import bool_, float64, int32
+from anygpu.lang.values import Value, call, fold_lanes, literal, multiply_add, where
 from anygpu.lang.view import is_below
 
 
@@ -35,6 +37,27 @@ def sign(x: Value) -> Value:
 
 def sign_bit(x: Value) -> Value:
     return (x.view(x.dtype.bits) >> (8 * x.dtype.size - 1)).differs(0) if x.dtype.is_float else x < 0
+
+
+def trigonometric(name: str) -> Callable[[Value], Value]:
+    """In PoCL's float32 vectors, one argument from 2²³ on spoils the results of its small neighbours."""
+
+    def function(x: Value) -> Value:
+        if x.width == 1:
+            return call(name, x)
+        is_large = call("fabs", x) >= 2.0**23
+        result = Variable(call(name, where(is_large, 0, x)))
+        with when(fold_lanes(is_large.to(int32), operator.or_).differs(0)):
+            result.set(where(is_large, call(name, x), result.get()))
+        return result.get()
+
+    return function
+
+
+def tanh(x: Value) -> Value:
+    """PoCL's never reaches one, which leaves saturated units a gradient."""
+    saturated = 19.1 if x.dtype is float64 else 9.02
+    return where(call("fabs", x) > saturated, call("copysign", 1, x), call("tanh", x))
 
 
 def reciprocal(x: Value) -> Value:
@@ -125,7 +148,16 @@ def shift_right(x: Value, count: Value) -> Value:
     return where(is_below(count, last + 1), x >> (count & last), x >> last if x.dtype.kind == "signed" else 0)
 
 
+def _float64_power(base: Value, exponent: Value) -> Value:
+    """PoCL gives zero for a power that overflows by far."""
+    result, size = call("pow", base, exponent), call("fabs", base)
+    grows = ((size > 1) & (exponent > 0)) | ((size < 1) & (exponent < 0))
+    return where(grows & result.equals(0), call("copysign", math.inf, result), result)
+
+
 def power(base: Value, exponent: Value) -> Value:
+    if base.dtype is float64:
+        return _float64_power(base, exponent)
     if base.dtype.is_float:
         return call("pow", base, exponent)
     width = max(base.width, exponent.width)

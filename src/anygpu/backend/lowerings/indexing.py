@@ -103,13 +103,25 @@ def _index_put(call: Call, x: Node, indices: Sequence[Node | None], values: Node
     ordered.scatter(target, call.graph.broadcast(values, shape), selection, spanned, SUM if accumulate else None)
 
 
-@lowers(aten.index_add_.default, meta=lambda x, *args, **kwargs: aten.index_add.default(x, *args, **kwargs))
-def _index_add(call: Call, x: Node, dim: int, indices: Node, values: Node, alpha: Operand = 1) -> None:
-    require(x.rank and values.dtype is x.dtype)
+def _slices(x: Node, dim: int, indices: Node, values: Node) -> tuple[range, Selection]:
+    require(x.rank and values.dtype is x.dtype and indices.rank <= 1)
     shape, spanned, selection = _advanced(x, [None] * (dim % x.rank) + [_with_a_dimension(indices)], wraps=False)
     require(values.shape == shape)
+    return spanned, selection
+
+
+@lowers(aten.index_add_.default, meta=lambda x, *args, **kwargs: aten.index_add.default(x, *args, **kwargs))
+def _index_add(call: Call, x: Node, dim: int, indices: Node, values: Node, alpha: Operand = 1) -> None:
+    spanned, selection = _slices(x, dim, indices, values)
     scaled = call.graph.map(PRODUCT.function, x.dtype.computed_as, values, call.node(alpha, x.dtype.computed_as))
     ordered.scatter(call.tracer.target(call.meta_args[0]), scaled, selection, spanned, SUM)
+
+
+@lowers(aten.index_copy_.default)
+def _index_copy(call: Call, x: Node, dim: int, indices: Node, values: Node) -> None:
+    require(indices.dtype is int64)
+    spanned, selection = _slices(x, dim, indices, values)
+    ordered.scatter(call.tracer.target(call.meta_args[0]), values, selection, spanned, None)
 
 
 def _along(x: Node, dim: int, indices: Node) -> Selection:

@@ -55,7 +55,9 @@ class _Update(NamedTuple):
 
 def _update_of(call: Call, tensors: list[torch.Tensor], found_inf: Node | None) -> _Update:
     first = tensors[0]
-    require(first.is_floating_point() and all(each.shape == first.shape and each.is_floating_point() for each in tensors))
+    require(
+        first.is_floating_point() and all(each.shape == first.shape and each.is_floating_point() for each in tensors)
+    )
     dtype = call.tracer.target(first).dtype.computed_as
     return _Update(call, dtype, found_inf and _single(call, found_inf, float32))
 
@@ -98,7 +100,9 @@ def _sgd(
     for tensors in _entries(list(call.meta_args[: 3 if lists[2] else 2])):
         parameter, gradient, *buffers = tensors
         update = _update_of(call, tensors, found_inf)
-        direction = update.computed(_with_decay, update.gradient(gradient, grad_scale, maximize), parameter, weight_decay)
+        direction = update.computed(
+            _with_decay, update.gradient(gradient, grad_scale, maximize), parameter, weight_decay
+        )
         for buffer in buffers:
             if is_first_step:
                 # The buffer is uninitialised, and PyTorch counts even a skipped step as the first.
@@ -166,7 +170,9 @@ def _adam(
         if amsgrad:
             update.store(tensors[4], update.computed(larger, tensors[4], square))
         start = update.computed(_decayed, parameter, rate, weight_decay) if decouples_decay else parameter
-        update.store(parameter, update.computed(_adam_step, start, mean, tensors[-1], size, correction, eps, cost=EXPENSIVE))
+        update.store(
+            parameter, update.computed(_adam_step, start, mean, tensors[-1], size, correction, eps, cost=EXPENSIVE)
+        )
 
 
 def _is_finite(x: Value) -> Value:
@@ -183,7 +189,9 @@ def _unscale(call: Call, gradients: list[Node], found_inf: Node, inverse_scale: 
     require(found_inf.size == 1 and found_inf.dtype is float32 and all(each.dtype.is_float for each in gradients))
     flags = graph.empty([len(gradients)], float32)
     for position, gradient in enumerate(gradients):
-        flag = graph.reduce(MAXIMUM, graph.map(_one_unless_finite, float32, gradient), range(gradient.rank), keepdim=False)
+        flag = graph.reduce(
+            MAXIMUM, graph.map(_one_unless_finite, float32, gradient), range(gradient.rank), keepdim=False
+        )
         graph.write(graph.view(flags, (), (), position), flag, overwrites=False)
     for gradient in gradients:
         dtype = gradient.dtype.computed_as
@@ -196,7 +204,9 @@ def _is_due(successes: Value, interval: Value) -> Value:
 
 
 def _next_scale(scale: Value, found_inf: Value, is_due: Value, growth: Value, backoff: Value) -> Value:
-    return where(found_inf.equals(0), where(is_due & _is_finite(scale * growth), scale * growth, scale), scale * backoff)
+    return where(
+        found_inf.equals(0), where(is_due & _is_finite(scale * growth), scale * growth, scale), scale * backoff
+    )
 
 
 def _next_successes(successes: Value, found_inf: Value, is_due: Value) -> Value:

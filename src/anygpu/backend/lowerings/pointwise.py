@@ -10,6 +10,7 @@ import torch
 
 from anygpu.backend.library import aten
 from anygpu.backend.lowerings import functions
+from anygpu.backend.lowerings.creation import require_fit
 from anygpu.backend.lowerings.table import Call, Operand, dtype_of, lowers, require
 from anygpu.compiler import combines
 from anygpu.compiler.expressions import NonZero
@@ -21,8 +22,9 @@ from anygpu.lang.values import Value, where
 
 
 def _computed(call: Call, operand: Operand, common: DType) -> Node:
-    """Tensors are rounded to the common dtype first; numbers keep all the precision of the computation."""
-    return call.node(call.node(operand, common) if isinstance(operand, Node) else operand, common.computed_as)
+    """Tensors are rounded to the common dtype first; scalars keep all the precision of the computation."""
+    is_scalar = not isinstance(operand, Node) or (operand.rank == 0 and operand.dtype.is_float)
+    return call.node(operand if is_scalar else call.node(operand, common), common.computed_as)
 
 
 def apply(call: Call, function: Callable[..., Value], *operands: Operand, cost: int = 1) -> Node:
@@ -38,8 +40,8 @@ def _plain(target: Any, function: Callable[..., Value], cost: int = 1, *, on_boo
     lowers(target, late_floats=True)(lower)
 
 
-_BUILTINS = """acos acosh asin asinh atan atan2 atanh cos cosh erf erfc exp exp2 expm1 hypot lgamma log log10 log1p log2
-    rsqrt sin sinh sqrt tan tanh"""
+_BUILTINS = """acos acosh asin asinh atan atan2 atanh cosh erfc exp exp2 expm1 hypot lgamma log log10 log1p log2
+    rsqrt sinh sqrt"""
 for _name in _BUILTINS.split():
     _plain(getattr(aten, _name), functions.builtin(_name), EXPENSIVE)
 for _target, _name in {aten.ceil: "ceil", aten.floor: "floor", aten.trunc: "trunc", aten.round.default: "rint"}.items():
@@ -70,6 +72,9 @@ for _target, _function in {
     aten.__rshift__: functions.shift_right,
 }.items():
     _plain(_target, _function, on_bool=False)
+for _name in ("sin", "cos", "tan"):
+    _plain(getattr(aten, _name), functions.trigonometric(_name), EXPENSIVE)
+_plain(aten.tanh, functions.tanh, EXPENSIVE)
 _plain(aten.reciprocal, functions.reciprocal, EXPENSIVE)
 _plain(aten.erf, special.erf, EXPENSIVE)
 _plain(aten.sigmoid, functions.sigmoid, EXPENSIVE)
@@ -155,12 +160,16 @@ def _div(call: Call, x: Operand, y: Operand, rounding_mode: str | None = None) -
     return _division(call, _DIVISIONS[rounding_mode], x, y)
 
 
-for _target, _function in {
-    aten.floor_divide: functions.floored_quotient,
-    aten.remainder: functions.floored_remainder,
-    aten.fmod: functions.truncated_remainder,
-}.items():
-    lowers(_target, late_floats=True)(lambda call, x, y, function=_function: _division(call, function, x, y))
+@lowers(aten.floor_divide, late_floats=True)
+def _floor_divide(call: Call, x: Operand, y: Operand) -> Node:
+    return _division(call, functions.floored_quotient, x, y)
+
+
+@lowers(aten.remainder, aten.fmod, late_floats=True)
+def _remainder(call: Call, x: Operand, y: Operand) -> Node:
+    """Even scalars are rounded to the dtype first, as on the CPU: a remainder magnifies the difference."""
+    function = functions.truncated_remainder if call.op.overloadpacket is aten.fmod else functions.floored_remainder
+    return _division(call, function, call.node(x, call.dtype), call.node(y, call.dtype))
 
 
 @lowers(aten.pow)
@@ -188,7 +197,8 @@ def _where(call: Call, condition: Node, if_true: Operand, if_false: Operand) -> 
     return call.graph.map(where, call.dtype, call.node(condition, bool_), *choices)
 
 
-@lowers(aten.masked_fill, late_floats=True)
+@lowers(aten.masked_fill)
 def _masked_fill(call: Call, x: Node, mask: Node, value: Operand) -> Node:
     require(mask.dtype is bool_)
+    require_fit(call, value)
     return _where(call, mask, value, x)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from anygpu.backend import variants
-from anygpu.backend.library import Function, aten
+from anygpu.backend.library import Function
 from anygpu.backend.private import operators
 from anygpu.backend.private.operators import Operator, Packet
 from anygpu.compiler.graph import Graph, Node

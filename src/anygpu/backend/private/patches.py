@@ -10,6 +10,7 @@ import torch
 import torch._tensor_str
 import torch.jit._builtins
 import torch.jit.annotations
+from torch.utils.dlpack import DLDeviceType
 
 
 def print_from_host(device_type: str) -> None:
@@ -45,3 +46,19 @@ def replace_generator_class(stand_in: type) -> None:
     torch.jit._builtins._register_builtin(stand_in, "aten::Generator")
     torch.jit.annotations.try_ann_to_type = script_type  # type: ignore[assignment]
     torch.Generator = stand_in  # type: ignore[assignment, misc]
+
+
+def keep_transformers_off_the_fast_path() -> None:
+    """In evaluation, attention layers use nested tensors and monolithic operators on the device of this name."""
+    torch.utils.backend_registration._privateuse1_backend_name = "privateuseone"
+
+
+def name_device_for_dlpack(device_type: str) -> None:
+    """PyTorch recognises an outside device only by a name that none has."""
+    theirs = torch.Tensor.__dlpack_device__
+
+    @functools.wraps(theirs)
+    def dlpack_device(tensor: torch.Tensor) -> Any:
+        return (DLDeviceType.kDLExtDev, tensor.device.index) if tensor.device.type == device_type else theirs(tensor)
+
+    torch.Tensor.__dlpack_device__ = dlpack_device  # type: ignore[assignment, method-assign]
