@@ -34,7 +34,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--batch-size", type=positive, default=4, help="default: 4")
     parser.add_argument("--length", type=positive, default=128, help="the most tokens in a window (default: 128)")
     parser.add_argument("--learning-rate", type=float, default=1e-4, help="default: 1e-4")
-    parser.add_argument("--prompt", help="how the samples begin (default: as the held-out text does)")
+    parser.add_argument("--prompt", help="how the samples begin (default: as the text does)")
     parser.add_argument("--output", type=Path, help="a folder in which to save the fine-tuned model")
     arguments = parser.parse_args()
     if arguments.length < SHORTEST_WINDOW:
@@ -115,7 +115,7 @@ def main() -> None:
         sys.exit(f"Cannot load the model {arguments.model}: {error}")
     tokens = torch.tensor(tokenizer(text, verbose=False).input_ids)
     training, held_out = split_windows(tokens, min(arguments.length, model.config.max_position_embeddings))
-    prompt = arguments.prompt or tokenizer.decode(held_out[0, :12])
+    prompt = arguments.prompt or " ".join(tokenizer.decode(tokens[:6]).split()) or "The"
     name = f" ({torch.get_device_module(device).get_device_name(device)})" if device.type == "anygpu" else ""
     print(f"Fine-tuning {arguments.model} on {len(tokens):,} tokens, on {device}{name}.", flush=True)
     model.to(device)

@@ -109,8 +109,9 @@ class Allocator:
         bisect.insort(self._free, (stop - start, segment.number, start))
 
     def _remove_range(self, segment: _Segment, start: int, stop: int) -> None:
-        del segment.stops[start], segment.starts[stop]
-        del self._free[bisect.bisect_left(self._free, (stop - start, segment.number, start))]
+        # Ctrl-C strikes at calls. With none between the deletions, it may leak a range but cannot corrupt the tables.
+        position = bisect.bisect_left(self._free, (stop - start, segment.number, start))
+        del segment.stops[start], segment.starts[stop], self._free[position]
 
     def _merge_released(self, *, small_too: bool) -> None:
         for blocks in [self._released, *self._small.values()] if small_too else [self._released]:

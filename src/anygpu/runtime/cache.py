@@ -14,7 +14,7 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
 def directory() -> Path:
-    return Path(os.environ.get("ANYGPU_CACHE_DIR") or platformdirs.user_cache_dir("anygpu")).expanduser()
+    return Path(os.path.expanduser(os.environ.get("ANYGPU_CACHE_DIR") or platformdirs.user_cache_dir("anygpu")))
 
 
 def _path(kind: str, key: str) -> Path:

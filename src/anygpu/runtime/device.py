@@ -6,7 +6,9 @@ Launches and small writes return at once. Reads and `synchronize` wait, and rais
 from __future__ import annotations
 
 import atexit
+import ctypes
 import os
+import signal
 import threading
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -20,12 +22,14 @@ from anygpu.lang.kernel import KernelCall
 from anygpu.runtime import pocl
 from anygpu.runtime.allocator import Allocator, Block
 from anygpu.runtime.description import Description
-from anygpu.runtime.errors import fault_error
+from anygpu.runtime.errors import ForkError, fault_error
 from anygpu.runtime.programs import Programs
 
-#: Commands go to the driver in batches. Waiting batch by batch lets Ctrl-C through, and bounds the queue.
+#: Commands go to the driver in batches, and a launch waits while too many batches are queued.
 _BATCH_COMMANDS = 32
 _QUEUED_BATCHES = 64
+#: Ctrl-C cannot end a wait in the driver, so none covers more commands than this.
+_COMMANDS_A_WAIT = 4
 _ASYNCHRONOUS_WRITE_BYTES = 1 << 18
 
 _enqueue = cl.enqueue_nd_range_kernel
@@ -35,13 +39,17 @@ class _ForkedLock:
     """Replaces a device's locks in a forked child, where the driver's threads are gone and any call would hang."""
 
     def __enter__(self) -> NoReturn:
-        raise RuntimeError(
-            "anygpu cannot be used in a process forked after the parent first used it; start the process with "
-            "multiprocessing's 'spawn' method, or keep DataLoader workers on the CPU"
-        )
+        raise ForkError
 
     def __exit__(self, *error: object) -> None:
         pass
+
+
+def _wait_for(events: list[cl.Event]) -> None:
+    """Wait, in steps, for all but the last few events."""
+    if len(events) >= _COMMANDS_A_WAIT and events[-1].command_execution_status > cl.command_execution_status.COMPLETE:
+        for event in events[_COMMANDS_A_WAIT - 1 :: _COMMANDS_A_WAIT]:
+            event.wait()
 
 
 class Launch:
@@ -83,6 +91,7 @@ class Device:
         self._queue = cl.CommandQueue(self._context)
         # Threads share kernel objects, so setting arguments and enqueuing must happen as one.
         self._lock: Any = threading.RLock()
+        self._waiting: deque[tuple[list[Launch], list[Any]]] = deque()
         self._batch: list[cl.Event] = []
         self._batches: deque[list[cl.Event]] = deque()
         self.launch_count = 0
@@ -92,13 +101,20 @@ class Device:
         self.fault = Allocator(self._create_buffer, 1024, 1024).allocate(24)
         self._may_have_faulted = False
         self._clear_fault()
-        # PoCL crashes when the process exits with work in its queue.
-        atexit.register(self._queue.finish)
+        atexit.register(self._finish_at_exit)
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._disown)
 
+    def _finish_at_exit(self) -> None:
+        """PoCL crashes when the process exits with work in its queue. Ctrl-C during this wait ends the process."""
+        with pocl.keeping_signal_handlers():
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+            self._queue.finish()
+
     def _disown(self) -> None:
-        atexit.unregister(self._queue.finish)
+        atexit.unregister(self._finish_at_exit)
+        # Destroying a pending write's event waits for it, here forever, so the child never frees this object.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
         self._lock = self.programs._lock = self.allocator._lock = _ForkedLock()  # type: ignore[assignment]
 
     def _create_buffer(self, size: int) -> cl.Buffer:
@@ -107,22 +123,39 @@ class Device:
             # Without this flag PoCL allocates at first use, and aborts the process if it cannot.
             flags |= cl.mem_flags.ALLOC_HOST_PTR
         try:
-            return cl.Buffer(self._context, flags, size)
-        except (cl.MemoryError, cl.RuntimeError) as error:
+            buffer = cl.Buffer(self._context, flags, size)
+            if self.description.kind != "CPU":
+                # GPU drivers allocate at first use, which must be here for a refusal to count as out of memory.
+                # Buffers just dropped are freed only once the work queued on them is done.
+                self._queue.finish()
+                cl.enqueue_copy(self._queue, buffer, np.zeros(4, np.uint8))
+        except cl.Error as error:
             raise MemoryError from error
+        return buffer
 
-    def launch(self, launches: list[Launch], frame: list[Any], reports_faults: bool = False) -> None:
+    def launch(
+        self, launches: list[Launch], frame: list[Any], reports_faults: bool = False, brief: bool = False
+    ) -> None:
+        """`brief` launches may wait for company: waking a CPU driver's threads costs more than they do."""
         with self._lock:
             self._may_have_faulted |= reports_faults
+            self.launch_count += len(launches)
+            self._waiting.append((launches, frame))
+            if not brief or len(self._waiting) >= _BATCH_COMMANDS:
+                self._enqueue_waiting()
+
+    def _enqueue_waiting(self) -> None:
+        waiting, queue = self._waiting, self._queue
+        while waiting:
+            launches, frame = waiting.popleft()
             for launch in launches:
                 kernel: Any = launch.kernel
                 # pyopencl's public setters try each argument type in turn, at 11 µs a scalar.
                 kernel._set_arg_multi(launch.pick_buffers(frame))
                 kernel._set_arg_buf(launch.struct_position, launch.pack(*launch.pick_numbers(frame)))
-                self._batch.append(_enqueue(self._queue, kernel, launch.work_items, launch.group_size))
-                self.launch_count += 1
-                if len(self._batch) >= _BATCH_COMMANDS:
-                    self._submit()
+                self._batch.append(_enqueue(queue, kernel, launch.work_items, launch.group_size))
+        if len(self._batch) >= _BATCH_COMMANDS:
+            self._submit()
 
     def run(self, call: KernelCall) -> None:
         """Launch one call whose buffers' handles are blocks."""
@@ -132,22 +165,31 @@ class Device:
         places = {block: 2 * position - len(memory) for position, block in enumerate(blocks)}
         self.launch([Launch(self.programs.kernel(call), call, places, constants)], constants + memory)
 
+    def _record(self, event: cl.Event) -> None:
+        self._batch.append(event)
+        if len(self._batch) >= _BATCH_COMMANDS:
+            self._submit()
+
     def _submit(self) -> None:
         self._queue.flush()
         self._batches.append(self._batch)
         self._batch = []
         if len(self._batches) > _QUEUED_BATCHES:
-            self._batches.popleft()[-1].wait()
+            _wait_for(self._batches[0])
+            self._batches.popleft()
 
     def _wait_for_batches(self) -> None:
+        self._enqueue_waiting()
         while self._batches:
-            self._batches[0][-1].wait()
+            _wait_for(self._batches[0])
             self._batches.popleft()
+        _wait_for(self._batch)
 
     def write(self, block: Block, offset: int, data: np.ndarray) -> None:
         """The caller may change `data` as soon as this returns."""
         small = data.nbytes <= _ASYNCHRONOUS_WRITE_BYTES
         with self._lock:
+            self._enqueue_waiting()
             if not small:
                 self._wait_for_batches()
             source = data.copy() if small else data
@@ -156,9 +198,7 @@ class Device:
             )
             if small:
                 # The event keeps the copy alive until the driver has read it.
-                self._batch.append(event)
-                if len(self._batch) >= _BATCH_COMMANDS:
-                    self._submit()
+                self._record(event)
 
     def read(self, block: Block, offset: int, into: np.ndarray) -> None:
         with self._lock:
@@ -168,12 +208,15 @@ class Device:
 
     def copy(self, source: Block, destination: Block, byte_count: int) -> None:
         with self._lock:
+            self._enqueue_waiting()
             offsets = {"src_offset": source.offset, "dst_offset": destination.offset}
-            cl.enqueue_copy(self._queue, destination.buffer, source.buffer, byte_count=byte_count, **offsets)
+            event = cl.enqueue_copy(self._queue, destination.buffer, source.buffer, byte_count=byte_count, **offsets)
+            self._record(event)
 
     def marker(self) -> cl.Event:
         """An event that completes once everything queued so far has."""
         with self._lock:
+            self._enqueue_waiting()
             event = cl.enqueue_marker(self._queue)
             self._queue.flush()
             return event

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from anygpu.runtime import drivers
 from anygpu.runtime.description import KINDS, Description, describe_all
 from anygpu.runtime.device import Device
-from anygpu.runtime.errors import NoDeviceError
+from anygpu.runtime.errors import ForkError, NoDeviceError
 from anygpu.runtime.profiles import PROFILES
 
 GPU_ADVICE = """To use a GPU, install its OpenCL driver:
@@ -29,6 +29,7 @@ class Inventory:
     #: Drivers and devices that were left out, each with its cause and remedy.
     problems: list[str]
     opened: dict[int, Device] = field(default_factory=dict)
+    process_id: int = field(default_factory=os.getpid)
 
 
 def rank(descriptions: list[Description]) -> list[Description]:
@@ -67,9 +68,12 @@ def select(ranked: list[Description], setting: str) -> list[Description]:
 def _survey() -> Inventory:
     verdicts = drivers.survey()
     problems = [f"Skipped the driver {verdict.library}: {verdict.problem}" for verdict in verdicts if verdict.problem]
-    broken = {name: problem for verdict in verdicts for name, problem in verdict.device_problems.items()}
-    problems += [f"Skipped the device {name}: {problem}" for name, problem in broken.items()]
-    platforms = drivers.platforms([verdict.library for verdict in verdicts if not verdict.problem])
+    for verdict in verdicts:
+        for name, problem in verdict.device_problems.items():
+            problems.append(f"Skipped the device {name} of {verdict.library}: {problem}")
+    working = [verdict for verdict in verdicts if verdict.is_worth_loading]
+    broken = {name for verdict in working for name in verdict.device_problems}
+    platforms = drivers.platforms([verdict.library for verdict in working])
     ranked = rank([description for description in describe_all(platforms) if description.name not in broken])
     return Inventory(select(ranked, os.environ.get("ANYGPU_DEVICES", "")) if ranked else [], problems)
 
@@ -110,6 +114,8 @@ def open_device(index: int) -> Device:
     found = inventory()
     if index not in found.opened:
         description = describe(index)
+        if found.process_id != os.getpid():
+            raise ForkError
         with _lock:
             if not found.opened:
                 for problem in found.problems:

@@ -6,11 +6,12 @@ process. Good verdicts are cached; bad ones are not, so that a repair shows at o
 
 from __future__ import annotations
 
-import ctypes
 import json
 import os
+import shutil
 import subprocess
 import sys
+import sysconfig
 import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -25,6 +26,14 @@ from anygpu.runtime import cache, pocl
 #: Stands for the system's own loader where drivers cannot be listed one by one: on Windows and macOS.
 SYSTEM = "the system's OpenCL"
 _NVIDIA = "libnvidia-opencl.so.1"
+_LINKER_INDEX = Path("/etc/ld.so.cache")
+_LIBRARY_FOLDERS = (
+    f"/usr/lib/{sysconfig.get_config_var('MULTIARCH')}",
+    "/usr/lib64",
+    "/usr/lib",
+    "/usr/local/nvidia/lib64",
+    "/usr/local/nvidia/lib",
+)
 _TRIAL_SECONDS = 60
 
 
@@ -35,7 +44,13 @@ class Verdict:
     problem: str | None = None
     #: Why a device of the library must not be used, by device name.
     device_problems: dict[str, str] = field(default_factory=dict)
-    has_cpu: bool = False
+    #: The kind of each device that ran the kernel.
+    working_kinds: list[str] = field(default_factory=list)
+
+    @property
+    def is_worth_loading(self) -> bool:
+        """A driver without hardware is loaded too: its verdict is cached, and a card may have been added since."""
+        return not self.problem and bool(self.working_kinds or not self.device_problems)
 
 
 def _registered() -> list[str]:
@@ -52,16 +67,23 @@ def _registered() -> list[str]:
     for file in files:
         with suppress(OSError):
             libraries += os.fsdecode(file.read_bytes()).splitlines()[:1]
-    return [library.strip() for library in libraries if library.strip()]
+    return [library.strip() for library in libraries if library.strip() and "\0" not in library]
 
 
 def _unregistered() -> list[str]:
-    """Containers often mount NVIDIA's library without the nvidia.icd that would announce it."""
-    for library in (_NVIDIA, f"/usr/local/nvidia/lib64/{_NVIDIA}", f"/usr/local/nvidia/lib/{_NVIDIA}"):
-        with suppress(OSError):
-            ctypes.CDLL(library)
-            return [library]
-    return []
+    """Containers often mount NVIDIA's library without the nvidia.icd that would announce it.
+
+    Asking the dynamic linker would load the library before its trial, so this looks where the linker does.
+    """
+    with suppress(OSError):
+        if _NVIDIA.encode() in _LINKER_INDEX.read_bytes():
+            return [_NVIDIA]
+    return _files_named(_NVIDIA)[:1]
+
+
+def _files_named(library: str) -> list[str]:
+    folders = [*filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)), *_LIBRARY_FOLDERS]
+    return list(filter(os.path.isfile, dict.fromkeys(os.path.join(folder, library) for folder in folders)))
 
 
 @contextmanager
@@ -93,9 +115,8 @@ def platforms(libraries: Sequence[str]) -> list[cl.Platform]:
 
 def _fingerprint(library: str) -> str:
     """Changes when the library may have: installers rewrite the file or the dynamic linker's index."""
-    folders = ["", *os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)]
-    files = [Path("/etc/ld.so.cache"), *(Path(folder, library) for folder in folders)]
-    return repr([library, cl.VERSION_TEXT, *((str(file), file.stat().st_mtime_ns) for file in files if file.is_file())])
+    files = filter(os.path.isfile, [str(_LINKER_INDEX), *_files_named(library)])
+    return repr([library, cl.VERSION_TEXT, *((file, os.stat(file).st_mtime_ns) for file in files)])
 
 
 def _run_trial(library: str) -> Verdict:
@@ -117,11 +138,13 @@ def _run_trial(library: str) -> Verdict:
 
 def _judge(library: str) -> Verdict:
     key = _fingerprint(library)
-    if stored := cache.read("drivers", key):
-        return Verdict(library, has_cpu=json.loads(stored))
+    if stored := cache.read("verdicts", key):
+        return Verdict(library, working_kinds=json.loads(stored))
     verdict = _run_trial(library)
     if not verdict.problem and not verdict.device_problems:
-        cache.write("drivers", key, json.dumps(verdict.has_cpu).encode())
+        cache.write("verdicts", key, json.dumps(verdict.working_kinds).encode())
+    elif library == str(pocl.embedded_driver()) and not shutil.which("ld"):
+        return Verdict(library, "its compiler needs the linker `ld`; install binutils")
     return verdict
 
 
@@ -135,6 +158,6 @@ def survey() -> list[Verdict]:
     with ThreadPoolExecutor() as pool:
         verdicts = list(pool.map(_judge, libraries))
     embedded = pocl.embedded_driver()
-    if embedded and not any(verdict.has_cpu for verdict in verdicts):
+    if embedded and not any("CPU" in verdict.working_kinds for verdict in verdicts):
         verdicts.append(_judge(str(embedded)))
     return verdicts

@@ -8,6 +8,17 @@ class NoDeviceError(RuntimeError):
     """No usable device was found, or none matches the request."""
 
 
+class ForkError(RuntimeError):
+    """A forked child inherits the drivers without their threads, so any call would hang."""
+
+    def __init__(self, *_: object) -> None:
+        # Pickle and DataLoader both rebuild an exception from its message.
+        super().__init__(
+            "anygpu cannot be used in a process forked after the parent first used it; start the process with "
+            "multiprocessing's 'spawn' method, or keep DataLoader workers on the CPU"
+        )
+
+
 class BuildError(RuntimeError):
     """The driver's compiler rejected a program."""
 

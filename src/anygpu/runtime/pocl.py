@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import atexit
 import ctypes
 import os
+import shutil
 import signal
 import sys
+import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pyopencl as cl
@@ -25,6 +28,17 @@ def configure() -> None:
     os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
     # Generated code never divides by zero, and this handler would hide such faults in the rest of the process.
     os.environ.setdefault("POCL_SIGFPE_HANDLER", "0")
+    # PoCL offers no device unless it can write its own cache, and containers often have a read-only home.
+    home_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    if sys.platform == "linux" and not _is_writable(os.environ.get("POCL_CACHE_DIR") or f"{home_cache}/pocl"):
+        os.environ["POCL_CACHE_DIR"] = tempfile.mkdtemp(prefix="anygpu-")
+        atexit.register(shutil.rmtree, os.environ["POCL_CACHE_DIR"], ignore_errors=True)
+
+
+def _is_writable(folder: str) -> bool:
+    with suppress(OSError):
+        os.makedirs(folder, exist_ok=True)
+    return os.access(folder, os.W_OK)
 
 
 def embedded_driver() -> Path | None:

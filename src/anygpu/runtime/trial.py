@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import dataclasses
 import json
-import shutil
 import sys
 from pathlib import Path
 
@@ -34,8 +33,6 @@ def _device_problem(description: Description) -> str | None:
         device.run(KernelCall(_trial, (Buffer(block, int32), Parameter(7)), groups=4, group_size=1))
         device.read(block, 0, result)
     except Exception as error:
-        if description.kind == "CPU" and sys.platform == "linux" and not shutil.which("ld"):
-            return "its compiler needs the linker `ld`; install binutils"
         return f"it cannot run a small kernel; update its driver ({str(error).strip()[:300]})"
     return None if result.tolist() == [0, 7, 14, 21] else "it computes a small kernel wrongly; update its driver"
 
@@ -50,8 +47,8 @@ def _judge(library: str) -> drivers.Verdict:
     for description in describe_all(drivers.platforms([library])):
         if problem := _device_problem(description):
             verdict.device_problems[description.name] = problem
-        elif description.kind == "CPU":
-            verdict.has_cpu = True
+        else:
+            verdict.working_kinds.append(description.kind)
     return verdict
 
 

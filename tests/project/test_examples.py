@@ -1,0 +1,52 @@
+import re
+import sys
+
+import pytest
+import torch
+from programs import assert_classifier_learned, run
+
+from examples import finetune_gpt2
+
+
+@pytest.mark.parametrize("content", [b"caf\xc3\xa9\nau lait\n", b"\xef\xbb\xbfcaf\xc3\xa9\r\nau lait\r\n"])
+def test_text_is_read_alike_with_a_byte_order_mark_and_crlf(tmp_path, content):
+    (tmp_path / "text").write_bytes(content)
+    assert finetune_gpt2.read_text(tmp_path / "text") == "café\nau lait\n"
+
+
+@pytest.mark.parametrize(
+    ("content", "message"), [(None, "Cannot read"), ("café".encode("utf-16"), "not UTF-8"), (b" \r\n", "is empty")]
+)
+def test_an_unusable_file_is_explained(tmp_path, content, message):
+    if content is not None:
+        (tmp_path / "text").write_bytes(content)
+    with pytest.raises(SystemExit, match=message):
+        finetune_gpt2.read_text(tmp_path / "text")
+
+
+def test_too_short_a_text_is_explained():
+    with pytest.raises(SystemExit, match="it has 159 tokens, and at least 160"):
+        finetune_gpt2.split_windows(torch.arange(159), 128)
+
+
+@pytest.mark.parametrize("count", [160, 1279, 50_000])
+def test_held_out_tokens_are_never_trained_on(count):
+    training, held_out = finetune_gpt2.split_windows(torch.arange(count), 128)
+    assert training.max() < held_out.min()
+
+
+@pytest.mark.slow
+def test_the_classifier_reaches_97_percent():
+    assert_classifier_learned(run(sys.executable, "examples/classify_digits.py").stdout)
+
+
+@pytest.mark.slow
+def test_fine_tuning_lowers_the_held_out_loss_and_the_saved_model_keeps_it(tmp_path):
+    def losses(*options):
+        output = run(sys.executable, "examples/finetune_gpt2.py", "--length", "64", *options).stdout
+        return [float(loss) for loss in re.findall(r"Held-out loss \w+: ([\d.]+)", output)]
+
+    before, after = losses("--steps", "10", "--output", tmp_path)
+    assert after < before - 0.1
+    reloaded, _ = losses("--steps", "1", "--model", tmp_path, "--device", "cpu")
+    assert reloaded == pytest.approx(after, abs=0.002)

@@ -1,0 +1,149 @@
+"""Which drivers a process loads, when some or all are missing or broken."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from scripts import answer, run_bare
+from support import run_python
+
+from anygpu.runtime import discovery, drivers
+
+SYSTEM_POCL = Path("/etc/OpenCL/vendors/pocl.icd")
+needs_system_pocl = pytest.mark.skipif(not SYSTEM_POCL.exists(), reason="needs Debian's pocl-opencl-icd")
+
+SURVEY = """
+found = discovery.inventory()
+print(json.dumps({
+    "embedded": [description.embedded for description in found.descriptions],
+    "problems": found.problems,
+    "computes": bool(found.descriptions) and computes(discovery.open_device(0)),
+}))
+"""
+
+
+def build_library(path, on_load, *options):
+    if not shutil.which("gcc"):
+        pytest.skip("needs gcc")
+    source = f"#include <signal.h>\n#include <unistd.h>\n__attribute__((constructor)) void load(void) {{ {on_load} }}"
+    command = ["gcc", "-shared", "-fPIC", "-x", "c", "-", "-o", path, *options]
+    subprocess.run(command, input=source, text=True, check=True)
+    return path
+
+
+def test_the_embedded_driver_serves_alone_and_says_so(vendors):
+    process = run_bare("assert computes(discovery.open_device(0))", OCL_ICD_VENDORS=vendors)
+    assert process.returncode == 0, process.stderr
+    assert process.stderr.count("runs on the embedded CPU driver") == 1
+
+
+@needs_system_pocl
+def test_a_system_pocl_wins_over_the_embedded_one(vendors):
+    shutil.copy(SYSTEM_POCL, vendors)
+    assert answer(SURVEY, OCL_ICD_VENDORS=vendors) == {"embedded": [False], "problems": [], "computes": True}
+
+
+@pytest.mark.parametrize("embedded", [True, pytest.param(False, marks=needs_system_pocl)])
+def test_broken_drivers_are_skipped_and_explained(vendors, tmp_path, embedded):
+    (tmp_path / "text.so").write_text("not a library")
+    build_library(tmp_path / "crashing.so", "raise(SIGSEGV);")
+    for name in ("crashing", "missing", "text"):
+        (vendors / f"{name}.icd").write_text(f"{tmp_path / name}.so\n")
+    (vendors / "empty.icd").touch()
+    (vendors / "junk.icd").write_bytes(b"\x7fELF\0\xff\xfe")
+    (vendors / "folder.icd").mkdir()
+    if not embedded:
+        shutil.copy(SYSTEM_POCL, vendors)
+    found = answer(SURVEY, OCL_ICD_VENDORS=vendors)
+    assert found["computes"]
+    assert found["embedded"] == [embedded]
+    crashing, missing, text = found["problems"]
+    assert "crashing.so: it crashed a test process" in crashing
+    assert "missing.so: it cannot be loaded" in missing
+    assert "text.so: it cannot be loaded" in text
+    assert all(problem.endswith("reinstall or remove it") for problem in found["problems"])
+
+
+def test_a_driver_that_hangs_is_skipped(tmp_path, monkeypatch):
+    monkeypatch.setattr(drivers, "_TRIAL_SECONDS", 1)
+    verdict = drivers._judge(str(build_library(tmp_path / "hanging.so", "for (;;) pause();")))
+    assert "did not run a small kernel within 1 s" in verdict.problem
+
+
+def test_a_good_verdict_is_kept_until_the_library_changes(tmp_path, monkeypatch):
+    monkeypatch.setenv("ANYGPU_CACHE_DIR", str(tmp_path))
+    problems = [None, "broken", None]
+    monkeypatch.setattr(drivers, "_run_trial", lambda library: drivers.Verdict(library, problems.pop(0)))
+    library = tmp_path / "driver.so"
+    library.touch()
+    assert [drivers._judge(str(library)).problem for _ in range(2)] == [None, None]
+    os.utime(library, (1, 1))
+    assert [drivers._judge(str(library)).problem for _ in range(3)] == ["broken", None, None]
+
+
+def test_a_driver_whose_only_device_fails_stays_out_of_the_process(monkeypatch):
+    failed = drivers.Verdict("old.so", device_problems={"processor": "it cannot run a small kernel"})
+    loaded = []
+    monkeypatch.setattr(drivers, "survey", lambda: [failed, drivers.Verdict("new.so", working_kinds=["CPU"])])
+    monkeypatch.setattr(drivers, "platforms", lambda libraries: loaded.extend(libraries) or [])
+    assert discovery._survey().problems == ["Skipped the device processor of old.so: it cannot run a small kernel"]
+    assert loaded == ["new.so"]
+
+
+def test_a_missing_linker_is_named(vendors, tmp_path):
+    found = answer(SURVEY, OCL_ICD_VENDORS=vendors, PATH=tmp_path, ANYGPU_CACHE_DIR=tmp_path, POCL_CACHE_DIR=tmp_path)
+    assert not found["embedded"]
+    assert "install binutils" in found["problems"][0]
+
+
+def test_with_no_driver_pytorch_raises_and_names_the_remedy(vendors):
+    script = """
+        import torch, anygpu
+        from anygpu.runtime import pocl
+        pocl.embedded_driver = lambda: None
+        assert not torch.anygpu.is_available() and torch.anygpu.device_count() == 0
+        torch.manual_seed(0)
+        torch.ones(2, requires_grad=True).sum().backward()
+        try:
+            torch.ones(2).to("anygpu")
+        except RuntimeError as error:
+            print(error)
+    """
+    process = run_python(script, OCL_ICD_VENDORS=str(vendors))
+    assert process.returncode == 0, process.stderr
+    assert "no usable OpenCL device" in process.stdout
+    assert "pocl-opencl-icd" in process.stdout
+
+
+@needs_system_pocl
+def test_nvidias_library_is_found_without_its_icd_file(vendors, tmp_path):
+    # A library offers the symbols of those it links, so this one is PoCL under NVIDIA's name.
+    build_library(tmp_path / "libnvidia-opencl.so.1", "", "-Wl,--no-as-needed", f"-l:{SYSTEM_POCL.read_text().strip()}")
+    found = answer(SURVEY, OCL_ICD_VENDORS=vendors, LD_LIBRARY_PATH=tmp_path)
+    assert found == {"embedded": [False], "problems": [], "computes": True}
+
+
+def test_nvidias_library_is_found_in_the_linkers_index(tmp_path, monkeypatch):
+    monkeypatch.setattr(drivers, "_LINKER_INDEX", tmp_path / "ld.so.cache")
+    drivers._LINKER_INDEX.write_bytes(b"libc.so.6\0/opt/nvidia/libnvidia-opencl.so.1\0")
+    assert drivers._unregistered() == ["libnvidia-opencl.so.1"]
+
+
+def test_an_unannounced_nvidia_library_that_crashes_is_skipped(vendors, tmp_path):
+    build_library(tmp_path / "libnvidia-opencl.so.1", "raise(SIGSEGV);")
+    found = answer(SURVEY, OCL_ICD_VENDORS=vendors, LD_LIBRARY_PATH=tmp_path)
+    assert found["computes"]
+    assert "libnvidia-opencl.so.1: it crashed" in found["problems"][0]
+
+
+def test_the_loaders_settings_are_left_as_they_were(vendors):
+    script = """
+        names = "OCL_ICD_VENDORS", "PYOPENCL_HOME", "OCL_ICD_FILENAMES"
+        before = [os.environ.get(name) for name in names]
+        discovery.inventory()
+        print(json.dumps([before, [os.environ.get(name) for name in names]]))
+    """
+    before, after = answer(script, OCL_ICD_VENDORS=vendors)
+    assert after == before
