@@ -8,9 +8,11 @@ import typer
 
 import anygpu
 from anygpu.cli.devices import devices
+from anygpu.cli.tune import tune
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(devices)
+app.command()(tune)
 
 
 def _print_version(wanted: bool) -> None:

@@ -3,6 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Identity(NamedTuple):
+    """What measurements and verdicts are filed under. It is empty for a device that is only imagined."""
+
+    chip: str = ""
+    driver: str = ""
+    profile: str = ""
 
 
 @dataclass(frozen=True)
@@ -25,3 +34,6 @@ class Capabilities:
     instructions: frozenset[str] = frozenset()
     #: Whether those instructions are replaced by their plain twins.
     emulated: bool = False
+    #: Whether they have yet to pass `anygpu.tuning.self_test.proven`.
+    needs_self_test: bool = False
+    identity: Identity = Identity()  # noqa: RUF009

@@ -31,12 +31,16 @@ def read(kind: str, key: str) -> bytes | None:
     return content if hashlib.sha256(content).digest() == digest else None
 
 
+def replace_file(path: Path, content: bytes) -> None:
+    """Write a file in a folder of the cache, so that no reader meets half of it. Raises OSError."""
+    directory().mkdir(mode=0o700, parents=True, exist_ok=True)
+    path.parent.mkdir(mode=0o700, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+        draft = Path(scratch, path.name)
+        draft.write_bytes(content)
+        draft.replace(path)
+
+
 def write(kind: str, key: str, content: bytes) -> None:
-    path = _path(kind, key)
     with contextlib.suppress(OSError):
-        directory().mkdir(mode=0o700, parents=True, exist_ok=True)
-        path.parent.mkdir(mode=0o700, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            draft = Path(scratch, path.name)
-            draft.write_bytes(hashlib.sha256(content).digest() + content)
-            draft.replace(path)
+        replace_file(_path(kind, key), hashlib.sha256(content).digest() + content)

@@ -10,7 +10,7 @@ from typing import Literal
 
 import pyopencl as cl
 
-from anygpu.lang.capabilities import Capabilities
+from anygpu.lang.capabilities import Capabilities, Identity
 from anygpu.runtime import pocl
 from anygpu.runtime.instructions import builtin_instructions, nvidia_instructions
 
@@ -67,6 +67,8 @@ def _capabilities(device: cl.Device, kind: Kind) -> Capabilities:
         memory_bytes=device.global_mem_size,
         float64="cl_khr_fp64" in extensions,
         instructions=instructions,
+        needs_self_test=bool(instructions),
+        identity=Identity(device.name.strip(), f"{device.platform.name.strip()} {device.driver_version.strip()}"),
     )
 
 

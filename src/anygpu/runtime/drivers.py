@@ -21,7 +21,7 @@ from pathlib import Path
 
 import pyopencl as cl
 
-from anygpu.runtime import cache, pocl
+from anygpu.runtime import cache, children, pocl
 
 #: Stands for the system's own loader where drivers cannot be listed one by one: on Windows and macOS.
 SYSTEM = "the system's OpenCL"
@@ -122,10 +122,9 @@ def _fingerprint(library: str) -> str:
 def _run_trial(library: str) -> Verdict:
     with tempfile.TemporaryDirectory(prefix="anygpu-") as folder:
         report = Path(folder, "report.json")
-        command = [sys.executable, "-P", "-m", "anygpu.runtime.trial", library, str(report)]
-        environment = os.environ | {"ANYGPU_REGISTER": "0", "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+        command = children.command("anygpu.runtime.trial", library, str(report))
         try:
-            child = subprocess.run(command, env=environment, capture_output=True, timeout=_TRIAL_SECONDS)
+            child = subprocess.run(command, env=children.environment(), capture_output=True, timeout=_TRIAL_SECONDS)
         except subprocess.TimeoutExpired:
             return Verdict(library, f"it did not run a small kernel within {_TRIAL_SECONDS} s; reinstall or remove it")
         if report.exists():

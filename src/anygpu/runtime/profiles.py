@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from anygpu.lang.capabilities import Capabilities
 from anygpu.runtime.instructions import amd_instructions, intel_instructions, nvidia_instructions
@@ -21,7 +22,7 @@ def _emulating(instructions: frozenset[str]) -> Callable[[Capabilities], Capabil
     return lambda real: replace(_minimal(real), float64=real.float64, instructions=instructions, emulated=True)
 
 
-PROFILES: dict[str, Callable[[Capabilities], Capabilities]] = {
+_LIMITS: dict[str, Callable[[Capabilities], Capabilities]] = {
     "minimal": _minimal,
     "volta": _emulating(nvidia_instructions((7, 0))),
     "turing": _emulating(nvidia_instructions((7, 5))),
@@ -34,3 +35,10 @@ PROFILES: dict[str, Callable[[Capabilities], Capabilities]] = {
     "battlemage": _emulating(intel_instructions(16)),
     "avx2": lambda real: replace(real, vector_bytes=32),
 }
+
+
+def _impose(name: str, real: Capabilities) -> Capabilities:
+    return replace(_LIMITS[name](real), identity=real.identity._replace(profile=name))
+
+
+PROFILES = {name: partial(_impose, name) for name in _LIMITS}

@@ -1,15 +1,19 @@
-"""Default schedules and block sizes for the matrix product."""
+"""The schedule and block sizes of a matrix product: a tuning result if there is one, and else a default."""
 
 from __future__ import annotations
 
 import math
+from typing import cast
 
 from anygpu.kernels.cpu_schedule import CpuSchedule
 from anygpu.kernels.gpu_schedule import GpuSchedule
 from anygpu.kernels.matmul import Blocks, Schedule, Shape
 from anygpu.lang.capabilities import Capabilities
-from anygpu.lang.dtypes import DType, float32, tfloat32
-from anygpu.tuning.tilings import fits, matrix_unit, plain_unit
+from anygpu.lang.dtypes import DType
+from anygpu.tuning import results
+from anygpu.tuning.self_test import proven
+from anygpu.tuning.shape_classes import shape_class
+from anygpu.tuning.tilings import cpu_schedule, fits, served_as, unit_for
 
 #: A split shorter than this does not repay its partial sums and the launch that adds them.
 _SHORTEST_SPLIT = 512
@@ -26,15 +30,27 @@ def _share(length: int, parts: int, multiple: int) -> int:
 
 
 def choose(shape: Shape, dtype: DType, capabilities: Capabilities) -> tuple[Schedule, Blocks]:
-    return (_for_gpu if capabilities.parallel_groups else _for_cpu)(shape, dtype, capabilities)
+    """`tfloat32` allows TF32 products of float32 operands."""
+    capabilities = proven(capabilities)
+    dtype = served_as(dtype, capabilities)
+    if tuned := results.schedule_for(shape_class(shape, capabilities), dtype, capabilities):
+        return tuned, blocks_for(tuned, shape, capabilities)
+    return default(shape, dtype, capabilities)
 
 
-def _for_cpu(shape: Shape, dtype: DType, capabilities: Capabilities) -> tuple[Schedule, Blocks]:
-    size = dtype.computed_as.size
-    # AVX-512 has 32 vector registers, and narrower units have 16.
-    register_rows = 8 if capabilities.vector_bytes == 64 else 6
-    rows, columns, depth = (384, 1024 // size, 256) if capabilities.private_bytes >> 20 else (96, 512 // size, 256)
-    schedule = CpuSchedule(capabilities.vector_bytes // size, register_rows, 2, rows * 4 // size, columns, depth)
+def default(shape: Shape, dtype: DType, capabilities: Capabilities) -> tuple[Schedule, Blocks]:
+    on_gpu = capabilities.parallel_groups
+    schedule = _gpu_default(shape, dtype, capabilities) if on_gpu else cpu_schedule(dtype, capabilities)
+    return schedule, blocks_for(schedule, shape, capabilities)
+
+
+def blocks_for(schedule: Schedule, shape: Shape, capabilities: Capabilities) -> Blocks:
+    if isinstance(schedule, CpuSchedule):
+        return _cpu_blocks(schedule, shape, capabilities)
+    return _gpu_blocks(cast(GpuSchedule, schedule), shape, capabilities)
+
+
+def _cpu_blocks(schedule: CpuSchedule, shape: Shape, capabilities: Capabilities) -> Blocks:
     cores = capabilities.compute_units
 
     def cost(blocks: Blocks) -> float:
@@ -58,30 +74,34 @@ def _for_cpu(shape: Shape, dtype: DType, capabilities: Capabilities) -> tuple[Sc
     ]
     if shape.depth >= 16 * _SHORTEST_SPLIT and candidates[0].groups(shape) < cores:
         candidates.append(candidates[0]._replace(depth=_share(shape.depth, cores, schedule.width)))
-    return schedule, min(candidates, key=cost)
+    return min(candidates, key=cost)
 
 
 def gpu_schedules(dtype: DType, capabilities: Capabilities) -> list[GpuSchedule]:
     """The schedules that fit the device, from the fastest on large problems to the finest.
 
-    `tfloat32` asks for TF32 products of float32 operands, and gets float32's schedules where there are none.
+    The self-test proves the instructions that these need.
     """
-    unit = matrix_unit(dtype, capabilities)
-    if not unit and dtype is tfloat32:
-        return gpu_schedules(float32, capabilities)
-    unit = unit or plain_unit(dtype)
+    unit = unit_for(dtype, capabilities)
     fitting = ([each for each in map(unit.schedule, tier) if fits(each, capabilities)] for tier in unit.tiers)
     return [tier[0] for tier in fitting if tier]
 
 
-def _for_gpu(shape: Shape, dtype: DType, capabilities: Capabilities) -> tuple[Schedule, Blocks]:
-    units = capabilities.compute_units
-    most_splits = max(1, shape.depth // _SHORTEST_SPLIT) if shape.depth >= 4 * _SHORTEST_SPLIT else 1
+def _most_splits(shape: Shape) -> int:
+    return shape.depth // _SHORTEST_SPLIT if shape.depth >= 4 * _SHORTEST_SPLIT else 1
+
+
+def _gpu_default(shape: Shape, dtype: DType, capabilities: Capabilities) -> GpuSchedule:
     for schedule in gpu_schedules(dtype, capabilities):
         blocks = Blocks(*schedule.shape, shape.depth)
-        groups = blocks.groups(shape)
         fills_blocks = 2 * shape.rows > blocks.rows and 2 * shape.columns > blocks.columns
-        if fills_blocks and 4 * groups * most_splits >= 3 * units:
+        if fills_blocks and 4 * blocks.groups(shape) * _most_splits(shape) >= 3 * capabilities.compute_units:
             break
-    splits = min(most_splits, 2 * units // groups) if 4 * groups < 3 * units else 1
-    return schedule, blocks._replace(depth=_share(shape.depth, splits, schedule.depth))
+    return schedule
+
+
+def _gpu_blocks(schedule: GpuSchedule, shape: Shape, capabilities: Capabilities) -> Blocks:
+    blocks, units = Blocks(*schedule.shape, shape.depth), capabilities.compute_units
+    groups = blocks.groups(shape)
+    splits = min(_most_splits(shape), 2 * units // groups) if 4 * groups < 3 * units else 1
+    return blocks._replace(depth=_share(shape.depth, splits, schedule.depth))

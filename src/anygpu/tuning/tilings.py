@@ -1,4 +1,4 @@
-"""How a workgroup's block is made of copies of an atom: for each matrix instruction, and for plain FMA."""
+"""How a workgroup's block is made of copies of an atom: for each matrix instruction, for FMA and for CPUs."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+from anygpu.kernels.cpu_schedule import CpuSchedule
 from anygpu.kernels.gpu_schedule import GpuSchedule
 from anygpu.lang.atoms import amd, intel, nvidia
 from anygpu.lang.atoms.atom import Atom, fma
@@ -63,6 +64,7 @@ class _Instruction(NamedTuple):
 
 
 _HALVES = float16, bfloat16
+_PLAIN = [[Tiling((16, 16), (2, 2), 16), Tiling((16, 16), (2, 2), 8)], [Tiling((16, 16), (1, 1), 16)]]
 _RDNA = [[Tiling((4, 2), (2, 4), 32), Tiling((4, 2), (2, 4), 16)], [Tiling((2, 2), (2, 2), 32)]]
 _CDNA = [[Tiling((2, 2), (4, 4), 32), Tiling((2, 2), (4, 4), 16)], [Tiling((2, 2), (2, 2), 32)]]
 _INSTRUCTIONS = [
@@ -110,10 +112,23 @@ def matrix_unit(dtype: DType, capabilities: Capabilities) -> Unit | None:
     return None
 
 
-def plain_unit(dtype: DType) -> Unit:
+def served_as(dtype: DType, capabilities: Capabilities) -> DType:
+    """`tfloat32` allows TF32 products of float32 operands. Where there are none, float32's schedules serve."""
+    return float32 if dtype is tfloat32 and not matrix_unit(dtype, capabilities) else dtype
+
+
+def unit_for(dtype: DType, capabilities: Capabilities) -> Unit:
+    dtype = served_as(dtype, capabilities)
     width = 16 // dtype.computed_as.size
-    tiers = [[Tiling((16, 16), (2, 2), 16), Tiling((16, 16), (2, 2), 8)], [Tiling((16, 16), (1, 1), 16)]]
-    return Unit(fma(dtype.computed_as, width, width), tiers)
+    return matrix_unit(dtype, capabilities) or Unit(fma(dtype.computed_as, width, width), _PLAIN)
+
+
+def cpu_schedule(dtype: DType, capabilities: Capabilities) -> CpuSchedule:
+    size = dtype.computed_as.size
+    # AVX-512 has 32 vector registers, and narrower units have 16.
+    register_rows = 8 if capabilities.vector_bytes == 64 else 6
+    rows, columns, depth = (384, 1024 // size, 256) if capabilities.private_bytes >> 20 else (96, 512 // size, 256)
+    return CpuSchedule(capabilities.vector_bytes // size, register_rows, 2, rows * 4 // size, columns, depth)
 
 
 def fits(schedule: GpuSchedule, capabilities: Capabilities) -> bool:

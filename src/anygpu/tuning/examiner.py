@@ -1,0 +1,131 @@
+"""Runs products in a child process, so that one which crashes the driver or hangs harms nothing else.
+
+Questions go to the child as pickles. Drivers print to its output too, so each answer is a marked line of JSON.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import pickle
+import queue
+import subprocess
+import threading
+import time
+from collections.abc import Iterator
+from typing import IO, Any, NamedTuple
+
+from anygpu.kernels.matmul import Shape
+from anygpu.lang.capabilities import Capabilities
+from anygpu.runtime import children
+
+#: It builds products as the compiler does, so it lives a layer above.
+CHILD = "anygpu.compiler.examination"
+ANSWER_MARK = "anygpu answers: "
+_START_SECONDS = 120
+#: The statuses after SIGINT, SIGKILL and SIGTERM, which come from a user or from a system short of memory.
+_STOPPED_FROM_OUTSIDE = (-2, -9, -15)
+
+
+class Problem(NamedTuple):
+    shape: Shape
+    #: For each operand, whether neighbours in memory lie across the summed axis.
+    transposed: tuple[bool, bool]
+
+
+class Prove(NamedTuple):
+    """Compute a known answer with a schedule that needs this instruction, if there is one."""
+
+    instruction: str
+
+
+class Race(NamedTuple):
+    """How many times faster than the default is this candidate? A result above 1 has been verified."""
+
+    dtype: str
+    candidate: str
+    problem: Problem
+
+
+class Fault(Exception):
+    """What was examined is wrong, does not build, crashes or hangs. The text continues a sentence about it."""
+
+
+class Hang(Fault):
+    """No answer came in time."""
+
+
+class Unable(Exception):
+    """Nothing could be examined, which says nothing about the kernel."""
+
+
+def _forward(output: IO[bytes], lines: queue.SimpleQueue[str | None]) -> None:
+    with output:
+        for line in output:
+            lines.put(line.decode(errors="replace").strip())
+    lines.put(None)
+
+
+class Examiner:
+    """One child answers until something goes wrong. Its successor then starts with a clean driver."""
+
+    def __init__(self, capabilities: Capabilities) -> None:
+        self._capabilities = capabilities
+        self._child: subprocess.Popen[bytes] | None = None
+
+    def ask(self, question: Prove | Race, seconds: float) -> Any:
+        try:
+            return self._exchange(self._child or self._start(), question, seconds)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        if child := self._child:
+            self._child = None
+            child.kill()
+            child.wait()
+            with contextlib.suppress(OSError):
+                child.stdin.close()  # type: ignore[union-attr]
+
+    def _start(self) -> subprocess.Popen[bytes]:
+        self._lines: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+        try:
+            self._child = child = subprocess.Popen(
+                children.command(CHILD),
+                env=children.environment() | {"ANYGPU_DEVICES": ""},
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+            )
+            threading.Thread(target=_forward, args=(child.stdout, self._lines), daemon=True).start()
+            self._exchange(child, self._capabilities, _START_SECONDS)
+        except (OSError, Fault) as error:
+            raise Unable(f"a child process could not open the device: {error}") from None
+        return child
+
+    def _exchange(self, child: subprocess.Popen[bytes], message: object, seconds: float) -> Any:
+        assert child.stdin
+        # A child that has died shows below, with its last words.
+        with contextlib.suppress(OSError):
+            pickle.dump(message, child.stdin)
+            child.stdin.flush()
+        last_words = ""
+        for line in self._output(seconds):
+            if line.startswith(ANSWER_MARK):
+                kind, content = json.loads(line.removeprefix(ANSWER_MARK))
+                if kind == "answer":
+                    return content
+                raise (Unable if kind == "unable" else Fault)(content)
+            last_words = f": {line[:200]}" if line else last_words
+        if (status := child.wait()) in _STOPPED_FROM_OUTSIDE:
+            raise Unable(f"the child process was stopped by signal {-status}")
+        raise Fault(f"crashed its process (status {status}{last_words})")
+
+    def _output(self, seconds: float) -> Iterator[str]:
+        deadline = time.monotonic() + seconds
+        try:
+            while (line := self._lines.get(timeout=max(0, deadline - time.monotonic()))) is not None:
+                yield line
+        except queue.Empty:
+            raise Hang(f"did not finish within {seconds:.0f} s") from None

@@ -1,0 +1,76 @@
+"""A matrix instruction is used only once it has computed a known answer on this device, in a child process."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import logging
+import threading
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+from anygpu.lang.capabilities import Capabilities
+from anygpu.runtime import cache
+from anygpu.tuning.examiner import Examiner, Fault, Prove, Unable
+
+_CACHE = "self-tests"
+PATIENCE_SECONDS = 60
+
+_log = logging.getLogger("anygpu")
+_lock = threading.Lock()
+_proven: dict[Capabilities, Capabilities] = {}
+
+
+def proven(capabilities: Capabilities) -> Capabilities:
+    """The capabilities, less the instructions that fail. Whoever picks a matrix instruction asks this first."""
+    if not capabilities.needs_self_test:
+        return capabilities
+    with _lock:
+        if capabilities not in _proven:
+            working = _working_instructions(capabilities)
+            _proven[capabilities] = replace(capabilities, instructions=working, needs_self_test=False)
+        return _proven[capabilities]
+
+
+def _working_instructions(capabilities: Capabilities) -> frozenset[str]:
+    chip = capabilities.identity.chip
+    try:
+        faults = _faults(capabilities)
+    except Unable as error:
+        _log.warning(
+            "anygpu could not test the matrix units of %s, so this run is slower without them: %s", chip, error
+        )
+        return frozenset()
+    if faults:
+        _log.warning(
+            "anygpu: on %s, %s. Matrix products stay correct but take a slower path. The test runs again after a "
+            "driver update, or once %s is deleted.",
+            chip,
+            "; ".join(f"{instruction} {fault}" for instruction, fault in faults.items()),
+            cache.directory() / _CACHE,
+        )
+    return capabilities.instructions - faults.keys()
+
+
+def _kernels_digest() -> str:
+    """A verdict holds for the code that earned it."""
+    package = Path(__file__).parents[1]
+    files = sorted(file for folder in ("lang", "kernels") for file in (package / folder).rglob("*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+
+
+def _faults(capabilities: Capabilities) -> dict[str, str]:
+    instructions = sorted(capabilities.instructions)
+    key = repr([_kernels_digest(), capabilities.identity, instructions])
+    if stored := cache.read(_CACHE, key):
+        return json.loads(stored)
+    faults = {}
+    with closing(Examiner(replace(capabilities, needs_self_test=False))) as examiner:
+        for instruction in instructions:
+            try:
+                examiner.ask(Prove(instruction), PATIENCE_SECONDS)
+            except Fault as fault:
+                faults[instruction] = str(fault)
+    cache.write(_CACHE, key, json.dumps(faults).encode())
+    return faults

@@ -1,0 +1,61 @@
+"""The examiner's child, with the faults planted that the variable PLANTED describes, as JSON."""
+
+import json
+import os
+import signal
+import sys
+import threading
+from dataclasses import replace
+
+from anygpu.compiler import examination
+from anygpu.lang.atoms import amd
+from anygpu.lang.layout import Factor
+from anygpu.tuning import tilings
+
+#: From an instruction or a candidate to "wrong", "truncates", "crash", "stopped", "hang", or the speedup that it shows.
+PLANTED = json.loads(os.environ.get("PLANTED", "{}"))
+real_unit, real_race = tilings.matrix_unit, examination.race
+
+
+def misbehave(how):
+    if how == "crash":
+        print("the compiler's last words", file=sys.stderr, flush=True)
+        os.abort()
+    if how == "stopped":
+        os.kill(os.getpid(), signal.SIGTERM)
+    if how == "hang":
+        threading.Event().wait()
+
+
+def matrix_unit(dtype, capabilities):
+    unit = real_unit(dtype, capabilities)
+    if not unit or not (how := PLANTED.get(unit.atom.name)):
+        return unit
+    if how == "wrong":
+        swapped = replace(unit.atom.c, lanes=(amd._COLUMNS, Factor(2, rows=8), Factor(2, rows=4)))
+        return unit._replace(atom=replace(unit.atom, c=swapped))
+    if how == "truncates":
+        return unit._replace(atom=replace(unit.atom, issue=lambda *operands: truncating(unit.atom, *operands)))
+    return unit._replace(atom=replace(unit.atom, issue=lambda *_: misbehave(how)))
+
+
+def truncating(atom, a, b, c):
+    multiply = amd.amd_twins.multiply
+    amd.amd_twins.multiply = lambda *operands, **options: multiply(*operands, **options | {"truncates": True})
+    atom.issue(a, b, c)
+    amd.amd_twins.multiply = multiply
+
+
+def race(device, question):
+    """No clock decides: a wrong candidate is the fastest, as one that skips work would be."""
+    how = PLANTED.get(question.candidate, 0.5)
+    misbehave(how)
+    examination.speedup = lambda *_: 9 if how == "wrong" else how
+    if how == "wrong":
+        examination.KnownProduct.compile = lambda *_: lambda: None
+    return real_race(device, question)
+
+
+if __name__ == "__main__":
+    tilings.matrix_unit, examination.race = matrix_unit, race
+    examination.serve()

@@ -1,0 +1,35 @@
+import json
+
+import pytest
+
+from anygpu.runtime import cache, discovery
+from anygpu.tuning import examiner, results, self_test
+
+
+@pytest.fixture(autouse=True)
+def _nothing_remembered(monkeypatch, tmp_path):
+    """Verdicts and results start empty in this process. Children keep the usual cache of programs."""
+    discovery.inventory()
+    monkeypatch.setattr(cache, "directory", lambda: tmp_path / "cache")
+    monkeypatch.setattr(results, "SHIPPED", tmp_path / "shipped")
+    monkeypatch.setattr(self_test, "_proven", {})
+    results._sources.cache_clear()
+    yield
+    results._sources.cache_clear()
+
+
+@pytest.fixture
+def plant(monkeypatch):
+    def planted(faults):
+        monkeypatch.setattr(examiner, "CHILD", "planted_examination")
+        monkeypatch.setenv("PLANTED", json.dumps(faults))
+
+    return planted
+
+
+@pytest.fixture
+def children(monkeypatch):
+    """Grows by one for each child that is started."""
+    started, start = [], examiner.Examiner._start
+    monkeypatch.setattr(examiner.Examiner, "_start", lambda self: started.append(self) or start(self))
+    return started

@@ -1,0 +1,102 @@
+"""The first-use self-test. Emulated instructions stand in for real ones."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from matrix_units import emulating
+
+from anygpu.kernels.matmul import Shape
+from anygpu.lang.dtypes import bfloat16, float16, float32
+from anygpu.runtime import discovery
+from anygpu.tuning import matmul, self_test
+from anygpu.tuning.self_test import proven
+
+HALF, BRAIN, SINGLE = "mfma.16x16x16.float16", "mfma.16x16x16.bfloat16", "mfma.16x16x4.float32"
+
+
+def untested(*instructions, profile="cdna3", **changes):
+    capabilities = emulating(profile).capabilities
+    names = frozenset(instructions) or capabilities.instructions
+    return replace(capabilities, instructions=names, needs_self_test=True, **changes)
+
+
+def atom(dtype, capabilities):
+    return matmul.choose(Shape(1, 64, 64, 64), dtype, capabilities)[0].atom.name
+
+
+def test_one_child_proves_all_paths_once_for_each_driver(children, caplog):
+    capabilities = untested(HALF, SINGLE)
+    assert [atom(dtype, capabilities) for dtype in (float16, float32)] == [HALF, SINGLE]
+    self_test._proven.clear()
+    assert proven(capabilities).instructions == {HALF, SINGLE}
+    assert (len(children), caplog.text) == (1, "")
+    proven(replace(capabilities, identity=capabilities.identity._replace(driver="newer")))
+    assert len(children) == 2
+
+
+def test_a_wrong_atom_and_a_crash_leave_fma_and_the_working_path(plant, children, caplog):
+    plant({BRAIN: "crash", HALF: "wrong"})
+    capabilities = untested()
+    assert [atom(dtype, capabilities) for dtype in (bfloat16, float16, float32)] == ["fma.4x4.float32"] * 2 + [SINGLE]
+    (warning,) = caplog.messages
+    assert f"{BRAIN} crashed its process" in warning
+    assert "the compiler's last words" in warning
+    assert f"{HALF} computed a known product wrongly" in warning
+    self_test._proven.clear()
+    children.clear()
+    assert proven(capabilities).instructions == {SINGLE}
+    assert not children
+
+
+def test_float32_sums_that_drift_toward_zero_fail(plant):
+    plant({SINGLE: "truncates"})
+    assert not proven(untested(SINGLE)).instructions
+
+
+def test_a_hang_fails(plant, monkeypatch, caplog):
+    plant({HALF: "hang"})
+    monkeypatch.setattr(self_test, "PATIENCE_SECONDS", 0.2)
+    assert not proven(untested(HALF)).instructions
+    assert "did not finish" in caplog.text
+
+
+def test_an_instruction_that_the_compiler_rejects_fails(caplog):
+    assert not proven(untested(HALF, emulated=False)).instructions
+    assert f"{HALF} did not run" in caplog.text
+
+
+def test_no_verdict_is_kept_if_the_child_cannot_open_the_device(children, caplog):
+    capabilities = untested()
+    capabilities = replace(capabilities, identity=capabilities.identity._replace(chip="Voodoo"))
+    for _ in range(2):
+        self_test._proven.clear()
+        assert not proven(capabilities).instructions
+    assert len(children) == 2
+    assert "Voodoo was not found" in caplog.text
+
+
+def test_no_verdict_is_kept_if_the_child_is_stopped(plant):
+    plant({HALF: "stopped"})
+    assert not proven(untested(HALF)).instructions
+    self_test._proven.clear()
+    plant({})
+    assert proven(untested(HALF)).instructions == {HALF}
+
+
+def test_only_a_product_starts_the_test(monkeypatch):
+    asked = []
+    monkeypatch.setattr(self_test, "_working_instructions", lambda each: asked.append(each) or frozenset())
+    device = discovery.open_device(0)
+    monkeypatch.setattr(device, "capabilities", replace(device.capabilities, needs_self_test=True))
+    x = torch.ones(13, 29).to("anygpu")
+    assert (x + x).sum().item() == 2 * 13 * 29
+    assert not asked
+    assert (x @ x.t()).cpu().eq(29).all()
+    assert len(asked) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("profile", ["volta", "turing", "ampere", "rdna3", "rdna4", "cdna1", "alchemist", "battlemage"])
+def test_every_twin_passes(profile):
+    assert proven(untested(profile=profile)).instructions == emulating(profile).capabilities.instructions
