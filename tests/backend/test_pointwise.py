@@ -26,7 +26,8 @@ def integers(dtype):
 
 
 def all_pairs(values):
-    return values.repeat_interleave(len(values)), values.repeat(len(values))
+    order = torch.randperm(len(values) ** 2)
+    return values[order // len(values)], values[order % len(values)]
 
 
 def assert_values_match(function, *inputs, **options):
@@ -48,7 +49,7 @@ def test_binary(name):
     assert_values_match(getattr(torch, name), *all_pairs(floats(10)))
 
 
-@pytest.mark.parametrize("name", ["pow", "tanh"])
+@pytest.mark.parametrize("name", ["pow", "fmod", "tanh"])
 def test_float64(name):
     inputs = all_pairs(floats(10, torch.float64))
     assert_values_match(getattr(torch, name), *inputs[: 1 + (name in BINARY.split())], rtol=1e-14, atol=1e-300)

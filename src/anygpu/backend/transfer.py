@@ -23,7 +23,7 @@ _generic_to_copy = operators.cpu_kernel(aten._to_copy.default)
 def _bytes_of(host: torch.Tensor) -> np.ndarray:
     """The memory that a CPU tensor reaches over. `Tensor.numpy` would forbid resizing it from then on."""
     length = storage.span(host.shape, host.stride()) * host.itemsize
-    return np.frombuffer((ctypes.c_char * length).from_address(host.data_ptr()), np.uint8)
+    return np.frombuffer(memoryview((ctypes.c_char * length).from_address(host.data_ptr())), np.uint8)
 
 
 def _like(tensor: torch.Tensor, device: torch.device | str) -> torch.Tensor:

@@ -25,9 +25,9 @@ from anygpu.compiler.steps import Operand, Store
 
 @dataclass
 class _Convolution:
-    """output[n, group · o, p] = Σ input[n, group · i, p · stride + tap · dilation - padding] · weight[group · o, i, tap]
+    """output[n, g · o, p] = Σ input[n, g · i, p · stride + tap · dilation - padding] · weight[g · o, i, tap]
 
-    Each method computes one of the three tensors from the other two.
+    Here g is the group. Each method computes one of the three tensors from the other two.
     """
 
     input: Node
@@ -173,7 +173,7 @@ def _backward_meta(gradient: torch.Tensor, x: torch.Tensor, weight: torch.Tensor
 def _backward(
     call: Call, gradient: Node, x: Node, weight: Node, bias_shape: Any, *settings: Any
 ) -> tuple[Node | None, Node | None, Node | None]:
-    stride, padding, dilation, transposed, output_padding, groups, wanted = settings
+    stride, padding, dilation, transposed, _, groups, wanted = settings
     expected = aten.convolution.default(*call.meta_args[1:3], None, *settings[:-1])
     require(gradient.shape == expected.shape and gradient.dtype is x.dtype is weight.dtype)
     geometry = stride, padding, dilation, groups

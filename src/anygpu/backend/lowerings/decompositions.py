@@ -40,7 +40,7 @@ def _unsafe_index_put(*args: Any, **kwargs: Any) -> torch.Tensor:
 
 
 @decomposes(prims.var)
-def _variance(x: torch.Tensor, dims: Sequence[int] | None, correction: float | None = 1, **_: Any) -> torch.Tensor:
+def _variance(x: torch.Tensor, dims: list[int] | None, correction: float | None = 1, **_: Any) -> torch.Tensor:
     return torch.var(x, dims, correction=correction)
 
 
@@ -76,4 +76,4 @@ def _nearest_backward(
 
 @decomposes(aten._efficientzerotensor)
 def _zeros(shape: Sequence[int], **options: Any) -> torch.Tensor:
-    return torch.zeros(shape, **options | {"device": "meta"})
+    return torch.zeros(shape, dtype=options.get("dtype"), device="meta")

@@ -42,8 +42,8 @@ def _expand(name: str) -> Callable[..., Any]:
 
 
 _LATE = "abs add addcdiv addcmul clamp_max clamp_min div lerp mul neg reciprocal rsqrt sign sqrt sub"
-_OTHERS = """acos asin atan ceil cos cosh erf erfc exp expm1 floor frac lgamma log log10 log1p log2 pow round sigmoid sin
-    sinh tan tanh trunc"""
+_OTHERS = """acos asin atan ceil cos cosh erf erfc exp expm1 floor frac lgamma log log10 log1p log2 pow round sigmoid
+    sin sinh tan tanh trunc"""
 # Over lists, PyTorch's maximum takes numbers too.
 _RENAMED = {"maximum": "clamp_min", "minimum": "clamp_max"}
 

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import functools
-import math
 import operator
 from collections.abc import Callable
 
 from anygpu.compiler.combines import add, larger, multiply, smaller, subtract
 from anygpu.lang.control import Variable, loop, when
 from anygpu.lang.dtypes import bool_, float64, int32
-from anygpu.lang.values import Value, call, fold_lanes, literal, multiply_add, where
+from anygpu.lang.values import Value, call, fold_lanes, literal, multiply_add, vector, where
 from anygpu.lang.view import is_below
 
 
@@ -102,6 +101,13 @@ def clamp(x: Value, low: Value, high: Value) -> Value:
     return smaller(larger(x, low), high)
 
 
+def _with_separate_lanes(name: str, x: Value, y: Value) -> Value:
+    """In PoCL's float64 vectors, other lanes' values can make `pow` wrong and keep `fmod` from ever returning."""
+    if x.dtype is not float64:
+        return call(name, x, y)
+    return vector([call(name, x[lane], y[lane]) for lane in range(max(x.width, y.width))])
+
+
 def _safe_divisor(y: Value) -> Value:
     """Dividing by zero, or the lowest integer by -1, would kill the process on a CPU."""
     return where(y.equals(0) | (y.equals(-1) if y.dtype.kind == "signed" else False), 1, y)
@@ -115,7 +121,7 @@ def truncated_quotient(x: Value, y: Value) -> Value:
 
 
 def truncated_remainder(x: Value, y: Value) -> Value:
-    return call("fmod", x, y) if x.dtype.is_float else x % _safe_divisor(y)
+    return _with_separate_lanes("fmod", x, y) if x.dtype.is_float else x % _safe_divisor(y)
 
 
 def _rounds_the_other_way(remainder: Value, y: Value) -> Value:
@@ -148,18 +154,9 @@ def shift_right(x: Value, count: Value) -> Value:
     return where(is_below(count, last + 1), x >> (count & last), x >> last if x.dtype.kind == "signed" else 0)
 
 
-def _float64_power(base: Value, exponent: Value) -> Value:
-    """PoCL gives zero for a power that overflows by far."""
-    result, size = call("pow", base, exponent), call("fabs", base)
-    grows = ((size > 1) & (exponent > 0)) | ((size < 1) & (exponent < 0))
-    return where(grows & result.equals(0), call("copysign", math.inf, result), result)
-
-
 def power(base: Value, exponent: Value) -> Value:
-    if base.dtype is float64:
-        return _float64_power(base, exponent)
     if base.dtype.is_float:
-        return call("pow", base, exponent)
+        return _with_separate_lanes("pow", base, exponent)
     width = max(base.width, exponent.width)
     result, square = Variable(literal(1, base.dtype, width)), Variable(base.spread(width))
     for bit in loop(0, 8 * base.dtype.size):

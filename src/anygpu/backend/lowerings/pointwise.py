@@ -46,6 +46,7 @@ for _name in _BUILTINS.split():
     _plain(getattr(aten, _name), functions.builtin(_name), EXPENSIVE)
 for _target, _name in {aten.ceil: "ceil", aten.floor: "floor", aten.trunc: "trunc", aten.round.default: "rint"}.items():
     _plain(_target, functions.builtin(_name, identity_on_integers=True), on_bool=False)
+_function: Any
 for _target, _function in {
     aten.mul: combines.multiply,
     aten.maximum: combines.larger,

@@ -46,7 +46,7 @@ class _Sliding(NamedTuple):
     def reach(self, window: Affine) -> Affine | int:
         return (self.length - 1) * self.dilation + 1
 
-    def count(self, window: Affine) -> Affine:
+    def element_count(self, window: Affine) -> Affine:
         margin, start = self.padding * self.counts_padding, self.start(window)
         return _computed(_clipped_length, start, start + self.length, -margin, self.size + margin)
 
@@ -68,9 +68,9 @@ class _Adaptive(NamedTuple):
         return _computed(operator.floordiv, window * self.size, self.windows)
 
     def reach(self, window: Affine) -> Affine | int:
-        return self.count(window)
+        return self.element_count(window)
 
-    def count(self, window: Affine) -> Affine:
+    def element_count(self, window: Affine) -> Affine:
         stop = _computed(operator.floordiv, (window + 1) * self.size + (self.windows - 1), self.windows)
         return stop - self.start(window)
 
@@ -147,7 +147,7 @@ def _max_pool(
 
 def _divided(value: Expr, axes: Sequence[Any], window: Index, divisor: int | None) -> Expr:
     dtype = value.dtype.computed_as
-    counts = [_number(axis.count(at)) for axis, at in zip(axes, window[-len(axes) :], strict=True)]
+    counts = [_number(axis.element_count(at)) for axis, at in zip(axes, window[-len(axes) :], strict=True)]
     count = (
         Constant(divisor, dtype) if divisor else functools.reduce(functools.partial(Apply, operator.mul, int64), counts)
     )

@@ -78,7 +78,7 @@ def tensor_maker(
 
 
 def storage_at(address: int, device: torch.device, byte_count: int) -> torch.UntypedStorage:
-    return torch._C._construct_storage_from_data_pointer(address, device, byte_count)
+    return torch._C._construct_storage_from_data_pointer(address, device, byte_count)  # type: ignore[return-value]
 
 
 #: `set_` without a kernel of ours: (tensor, storage, offset, shape, strides).
@@ -107,7 +107,7 @@ def serve_storage_methods(
     def construct(cls: type, *args: Any, **kwargs: Any) -> Any:
         device = kwargs.get("device")
         if device is None or torch.device(device).type != device_type:
-            return base.__new__(cls, *args, **kwargs)  # type: ignore[type-var]
+            return base.__new__(cls, *args, **kwargs)
         content = args[0] if args else 0
         if isinstance(content, int):
             return create(content, torch.device(device))
@@ -117,7 +117,7 @@ def serve_storage_methods(
         theirs = getattr(torch.UntypedStorage, name)
         return lambda storage, *args: (ours if storage.device.type == device_type else theirs)(storage, *args)
 
-    torch.UntypedStorage.__new__ = staticmethod(construct)  # type: ignore[assignment, method-assign]
+    torch.UntypedStorage.__new__ = staticmethod(construct)  # type: ignore[method-assign]
     for name, method in methods.items():
         setattr(torch.UntypedStorage, name, served(name, method))
 

@@ -101,7 +101,7 @@ def plain_dispatch() -> Iterator[None]:
 
 
 def without_autocast() -> Any:
-    return torch._C._ExcludeDispatchKeyGuard(_KeySet(_Key.AutocastPrivateUse1))
+    return torch._C._ExcludeDispatchKeyGuard(_KeySet(_Key.AutocastPrivateUse1))  # type: ignore[attr-defined]
 
 
 def version(tensor: torch.Tensor) -> int:

@@ -20,7 +20,7 @@ def print_from_host(device_type: str) -> None:
     def formatted(tensor: torch.Tensor, indent: int) -> str:
         return format_values(tensor.cpu() if tensor.device.type == device_type else tensor, indent)
 
-    torch._tensor_str._tensor_str = formatted  # type: ignore[assignment]
+    torch._tensor_str._tensor_str = formatted
 
 
 def scale_losses_in_float32(device_type: str) -> None:

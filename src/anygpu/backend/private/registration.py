@@ -15,7 +15,7 @@ _raise_pending_error = ctypes.pythonapi.PyErr_Occurred
 _backward = threading.local()
 
 
-class _Guard(torch._C._acc.DeviceGuard):  # type: ignore[name-defined]
+class _Guard(torch._C._acc.DeviceGuard):
     def type_(self) -> Any:
         """C++ destructors call this while an error from a backward hook is pending; returning with it aborts."""
         try:
