@@ -23,17 +23,8 @@ class CLBlast:
         self._library = ctypes.util.find_library("clblast")
         self._sgemm = ctypes.CDLL(self._library).CLBlastSgemm
         size, pointer, number = ctypes.c_size_t, ctypes.c_void_p, ctypes.c_float
-        matrix = [pointer, size, size]
-        self._sgemm.argtypes = [
-            *[ctypes.c_int] * 3,
-            *[size] * 3,
-            number,
-            *matrix * 2,
-            number,
-            *matrix,
-            pointer,
-            pointer,
-        ]
+        options, matrix = (ctypes.c_int,) * 3, (pointer, size, size)
+        self._sgemm.argtypes = (*options, size, size, size, number, *matrix, *matrix, number, *matrix, pointer, pointer)
 
     def describe(self) -> dict[str, str]:
         return {"device": self._description.name, "version": str(self._library)}

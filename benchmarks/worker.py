@@ -58,7 +58,7 @@ class Worker:
         self.engine.empty_cache()
         row = address.row()
         self.case = self.engine.prepare(row)
-        samples = []
+        samples: list[np.ndarray] = []
         for _ in range(row.checked_runs):
             result = self.case.run()
             tensors = [result] if isinstance(result, torch.Tensor) else result

@@ -48,7 +48,9 @@ def _llama(batch: int, length: int) -> _Job:
 def _resnet50(batch: int, side: int) -> _Job:
     from transformers import ResNetConfig, ResNetForImageClassification
 
-    model = ResNetForImageClassification(ResNetConfig(num_labels=1000))
+    config = ResNetConfig()
+    config.num_labels = 1000
+    model = ResNetForImageClassification(config)
     return _Job(
         model,
         (normal(batch, 3, side, side), integers(1000, batch)),

@@ -54,7 +54,7 @@ def test_a_profile_imposes_its_limits():
 
 @pytest.mark.parametrize("setting", ["5", "-1", "voodoo", "0,voodoo", "@minimal"])
 def test_an_unknown_device_is_an_error_that_lists_the_choices(setting):
-    with pytest.raises(NoDeviceError, match="matches no device. Choose from 0: NVIDIA GeForce RTX 3060; 1: AMD"):
+    with pytest.raises(NoDeviceError, match=r"matches no device\. Choose from 0: NVIDIA GeForce RTX 3060; 1: AMD"):
         select(RANKED, setting)
 
 
