@@ -45,12 +45,12 @@ def test_tf32_is_used_only_when_asked_for_and_present():
     assert atom(float32, (8, 6)) == atom(tfloat32, (7, 5)) == "fma.4x4.float32"
 
 
-#: The default for large products with operands that lie both ways, then the finest with unaligned ones.
-@pytest.fixture(params=["large", slow("large, other way"), slow("fine")])
+@pytest.fixture(params=["large", slow("large, other way"), slow("large, unaligned"), slow("fine, unaligned")])
 def source_for(request, monkeypatch):
     def source(dtype, capabilities):
         schedules = tuning.gpu_schedules(dtype, capabilities)
-        schedule, side = (schedules[-1], 1001) if request.param == "fine" else (schedules[0], 4096)
+        schedule = schedules[-1 if "fine" in request.param else 0]
+        side = 4095 if "unaligned" in request.param else 4096
         monkeypatch.setattr(tuning, "choose", lambda *_, **__: (schedule, Blocks(*schedule.shape, side)))
         a, b = (meta(side, side, dtype=getattr(torch, dtype.name, torch.float32)) for _ in range(2))
         operands = (a.t(), b.t()) if "other way" in request.param else (a, b)

@@ -56,6 +56,17 @@ check(torch.mm, torch.randn(9, 35).bfloat16(), torch.randn(35, 11).bfloat16(), t
     assert run_under_oclgrind(source, "ampere") == []
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("profile", ["volta", "turing", "rdna3", "rdna4", "cdna3", "alchemist", "battlemage"])
+def test_the_other_vendors_schedules(profile):
+    source = """
+r = lambda *shape: torch.randn(shape).half()
+check(torch.mm, r(24, 40), r(40, 16), tolerance=4e-3)
+check(lambda x, w: F.conv2d(x, w, padding=1), r(1, 2, 5, 3), r(3, 2, 3, 3), tolerance=4e-3)
+"""
+    assert run_under_oclgrind(source, profile) == []
+
+
 def test_a_missing_barrier_would_be_found():
     source = """
 from anygpu.lang.streams import staged

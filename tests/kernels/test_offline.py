@@ -1,6 +1,7 @@
 """The real GPU sources build with each vendor's compiler, keep to registers, and hold the instructions they should."""
 
 import re
+from dataclasses import replace
 
 import offline
 import pytest
@@ -43,7 +44,8 @@ def test_amd(name):
 
 @pytest.mark.parametrize("name", OPERATORS)
 def test_intel(name):
-    (source,) = offline.sources(GENERIC, *OPERATORS[name])
+    # An Arc has 64 KiB of local memory, which decides the schedule that it gets.
+    (source,) = offline.sources(replace(GENERIC, local_bytes=64 << 10), *OPERATORS[name])
     report = offline.intel_report(source, "dg2")
     assert "Build succeeded" in report
     assert "spilled" not in report
