@@ -72,9 +72,8 @@ class Launch:
         pairs = [place for position, buffer in enumerate(buffers) for place in (constant(position), buffer)]
         self.kernel = kernel
         self.pick_buffers: Callable[[list[Any]], Any] = itemgetter(*pairs)
-        self.pick_numbers: Callable[[list[Any]], Any] = itemgetter(
-            *(buffer + 1 for buffer in buffers), *(places[late] for late in call.late), constant(tail)
-        )
+        numbers = [*(buffer + 1 for buffer in buffers), *(places[late] for late in call.late), constant(tail)]
+        self.pick_numbers: Callable[[list[Any]], Any] = itemgetter(*numbers)
         self.pack = packer.pack
         self.struct_position = len(buffers)
         self.work_items = (call.groups * call.group_size,)
@@ -118,7 +117,7 @@ class Device:
         self._lock = self.programs._lock = self.allocator._lock = _ForkedLock()  # type: ignore[assignment]
 
     def _create_buffer(self, size: int) -> cl.Buffer:
-        flags = cl.mem_flags.READ_WRITE
+        flags: Any = cl.mem_flags.READ_WRITE
         if self.description.kind == "CPU":
             # Without this flag PoCL allocates at first use, and aborts the process if it cannot.
             flags |= cl.mem_flags.ALLOC_HOST_PTR
@@ -209,7 +208,7 @@ class Device:
     def copy(self, source: Block, destination: Block, byte_count: int) -> None:
         with self._lock:
             self._enqueue_waiting()
-            offsets = {"src_offset": source.offset, "dst_offset": destination.offset}
+            offsets: dict[str, Any] = {"src_offset": source.offset, "dst_offset": destination.offset}
             event = cl.enqueue_copy(self._queue, destination.buffer, source.buffer, byte_count=byte_count, **offsets)
             self._record(event)
 
