@@ -66,16 +66,17 @@ def assert_follows_cpu(model, batch, make_optimizer, device, rtol=1e-4):
     torch.testing.assert_close(actual, expected, rtol=rtol, atol=0)
 
 
-MODELS = pytest.mark.parametrize(("build", "batch"), [(gpt2, text), (llama, text), (resnet, images)])
-
-
-@MODELS
+@pytest.mark.parametrize(("build", "batch"), [(gpt2, text), (llama, text), (resnet, images)])
 @pytest.mark.parametrize("make_optimizer", [sgd, adamw])
 def test_losses_follow_the_cpu(build, batch, make_optimizer):
     assert_follows_cpu(build(), batch(), make_optimizer, NATIVE)
 
 
-@MODELS
+# Each model compiles dozens of the GPU schedule's programs, which is slow on a CPU driver.
+@pytest.mark.parametrize(
+    ("build", "batch"),
+    [(gpt2, text), *(pytest.param(*case, marks=pytest.mark.slow) for case in [(llama, text), (resnet, images)])],
+)
 def test_losses_follow_the_cpu_on_the_minimal_profile(build, batch):
     assert_follows_cpu(build(), batch(), adamw, MINIMAL)
 
