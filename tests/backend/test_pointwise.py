@@ -73,7 +73,7 @@ def test_integers_are_exact(name, dtype):
 
 
 def test_booleans():
-    assert_values_match(lambda a, b: (a + b, a * b, a > b, ~a), *all_pairs(torch.tensor([False, True])))
+    assert_values_match(lambda a, b: (a + b, a * b, a > b, ~a, a.signbit()), *all_pairs(torch.tensor([False, True])))
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.bool], ids=str)

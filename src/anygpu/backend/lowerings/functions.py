@@ -35,6 +35,9 @@ def sign(x: Value) -> Value:
 
 
 def sign_bit(x: Value) -> Value:
+    if x.dtype is bool_:
+        # A true lane has all its bits set, and so would count as negative.
+        x = x.to(int32)
     return (x.view(x.dtype.bits) >> (8 * x.dtype.size - 1)).differs(0) if x.dtype.is_float else x < 0
 
 
