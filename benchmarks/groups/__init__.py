@@ -1,3 +1,3 @@
 """One module a group of rows."""
 
-GROUPS = ("matmul", "memory", "convolution", "latency", "training")
+GROUPS = ("matmul", "memory", "convolution", "attention", "latency", "training")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from anygpu.backend import autocast, composites, eager, generators, module, structure, transfer, variants  # noqa: F401
+from anygpu.backend import attention, autocast, composites, eager, generators, module, structure, transfer, variants  # noqa: F401
 from anygpu.backend.library import KERNELS, KEY, NAME, library
 from anygpu.backend.lowerings import table
 from anygpu.backend.private import hub_kernels, operators, patches, registration

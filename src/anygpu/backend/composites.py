@@ -1,4 +1,4 @@
-"""Operators made of other operators on real tensors: those whose shapes depend on data, and recurrent cells."""
+"""Operators made of other operators on real tensors: those whose shapes depend on data."""
 
 from __future__ import annotations
 
@@ -99,36 +99,3 @@ def _multinomial(weights: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tens
 def _is_left_aligned(tensor: torch.Tensor, mask: torch.Tensor) -> bool:
     """`nn.TransformerEncoder` asks this in evaluation, before it looks at the device."""
     return not (mask[:, 1:] & ~mask[:, :-1]).any()
-
-
-def _biased(gates: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    return gates if bias is None else gates + bias
-
-
-# PyTorch calls these for any accelerator. Under the autograd key, their gradients come from their parts.
-@kernel(aten._thnn_fused_lstm_cell.default, keys=(KEY, "Autograd" + KEY))
-def _lstm_cell(
-    from_input: torch.Tensor,
-    from_hidden: torch.Tensor,
-    cell: torch.Tensor,
-    input_bias: Any = None,
-    hidden_bias: Any = None,
-) -> tuple[torch.Tensor, ...]:
-    gates = _biased(from_input, input_bias) + _biased(from_hidden, hidden_bias)
-    admit, forget, candidate, emit = gates.chunk(4, 1)
-    cell = forget.sigmoid() * cell + admit.sigmoid() * candidate.tanh()
-    return emit.sigmoid() * cell.tanh(), cell, gates
-
-
-@kernel(aten._thnn_fused_gru_cell.default, keys=(KEY, "Autograd" + KEY))
-def _gru_cell(
-    from_input: torch.Tensor,
-    from_hidden: torch.Tensor,
-    hidden: torch.Tensor,
-    input_bias: Any = None,
-    hidden_bias: Any = None,
-) -> tuple[torch.Tensor, ...]:
-    inputs, hiddens = _biased(from_input, input_bias).chunk(3, 1), _biased(from_hidden, hidden_bias).chunk(3, 1)
-    reset, update = (inputs[0] + hiddens[0]).sigmoid(), (inputs[1] + hiddens[1]).sigmoid()
-    candidate = (inputs[2] + reset * hiddens[2]).tanh()
-    return candidate + update * (hidden - candidate), candidate

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from anygpu.compiler.expressions import Storage
 from anygpu.compiler.index import Affine, Var, volume
-from anygpu.compiler.steps import Loop, Product, Step
+from anygpu.compiler.steps import Handwritten, Loop, Product, Step
 
 _MOST_STORAGES = 20
 _MOST_EXPRESSIONS = 600
@@ -107,24 +107,26 @@ class Fused:
         written, address = member.store()
         for other in self.members:
             other_written, other_address = other.store()
-            if any(storage is written and at != address for storage, at in (*other.loads(), other.store())):
+            # Loops that only initialise a storage, as those of a concatenation do, write disjoint parts of it.
+            stores = [other.store()] if member.loop.overwrites or other.loop.overwrites else []
+            if any(storage is written and at != address for storage, at in (*other.loads(), *stores)):
                 return False
             if any(storage is other_written and at != other_address for storage, at in member.loads()):
                 return False
         return True
 
 
-Kernel = Fused | Product
+Kernel = Fused | Product | Handwritten
 
 
-def steps_of(kernel: Kernel) -> Sequence[Step]:
-    return [kernel] if isinstance(kernel, Product) else [member.loop for member in kernel.members]
+def steps_of(kernel: Kernel) -> Sequence[Step | Handwritten]:
+    return [member.loop for member in kernel.members] if isinstance(kernel, Fused) else [kernel]
 
 
-def without_dead_steps(steps: Sequence[Step], needed: Iterable[Storage]) -> list[Step]:
+def without_dead_steps(steps: Sequence[Step | Handwritten], needed: Iterable[Storage]) -> list[Step | Handwritten]:
     live, kept = set(needed), []
     for step in reversed(steps):
-        if step.store.storage in live:
+        if live.intersection(step.writes):
             live |= step.reads
             kept.append(step)
     return kept[::-1]
@@ -137,18 +139,19 @@ class Hazards:
         self.read: defaultdict[Storage, int] = defaultdict(lambda: -1)
         self.written: defaultdict[Storage, int] = defaultdict(lambda: -1)
 
-    def latest_conflict(self, step: Step) -> int:
-        target = step.store.storage
-        clobbered = (self.read[target], self.written[target]) if step.overwrites else ()
+    def latest_conflict(self, step: Step | Handwritten) -> int:
+        targets = step.writes if step.overwrites else ()
+        clobbered = (max(self.read[target], self.written[target]) for target in targets)
         return max((*(self.written[storage] for storage in step.reads), *clobbered), default=-1)
 
-    def record(self, step: Step, place: int) -> None:
+    def record(self, step: Step | Handwritten, place: int) -> None:
         for storage in step.reads:
             self.read[storage] = max(self.read[storage], place)
-        self.written[step.store.storage] = max(self.written[step.store.storage], place)
+        for storage in step.writes:
+            self.written[storage] = max(self.written[storage], place)
 
 
-def fuse(steps: Sequence[Step]) -> list[Kernel]:
+def fuse(steps: Sequence[Step | Handwritten]) -> list[Kernel]:
     kernels: list[Kernel] = []
     hazards = Hazards()
     for step in steps:
@@ -161,7 +164,7 @@ def fuse(steps: Sequence[Step]) -> list[Kernel]:
                 break
         else:
             place = len(kernels)
-            assert isinstance(step, Loop | Product)
+            assert isinstance(step, Loop | Product | Handwritten)
             kernels.append(Fused(step) if isinstance(step, Loop) else step)
         hazards.record(step, place)
     return kernels

@@ -27,7 +27,7 @@ from anygpu.compiler.index import (
     variables,
     volume,
 )
-from anygpu.compiler.steps import Loop, Operand, Product, Step, Store
+from anygpu.compiler.steps import Handwritten, Loop, Operand, Product, Step, Store
 from anygpu.compiler.tiling import tiled_loops
 from anygpu.kernels import matmul
 from anygpu.lang.arguments import Late
@@ -115,7 +115,7 @@ class Node:
 class Graph:
     def __init__(self, capabilities: Capabilities) -> None:
         self.capabilities = capabilities
-        self.steps: list[Step] = []
+        self.steps: list[Step | Handwritten] = []
         self.serials = itertools.count()
         self.overwrite_count = 0
         self._snapshots: dict[tuple[Storage, int], Storage] = {}

@@ -12,6 +12,7 @@ from anygpu.compiler.graph import Graph
 from anygpu.compiler.instructions import FAULT
 from anygpu.compiler.loop_calls import batch_calls, loop_call
 from anygpu.compiler.product_calls import product_call
+from anygpu.compiler.steps import Handwritten
 from anygpu.lang.arguments import Late
 from anygpu.lang.kernel import KernelCall
 from anygpu.runtime.allocator import Block
@@ -27,7 +28,7 @@ def kernel_calls(graph: Graph, external: Collection[Storage]) -> list[KernelCall
     users: defaultdict[Storage, set[object]] = defaultdict(set)
     for kernel in kernels:
         for step in steps_of(kernel):
-            for storage in (*step.reads, step.store.storage):
+            for storage in (*step.reads, *step.writes):
                 users[storage].add(kernel)
     kept = {storage for storage, found in users.items() if len(found) > 1 or storage in external}
     calls = []
@@ -37,6 +38,8 @@ def kernel_calls(graph: Graph, external: Collection[Storage]) -> list[KernelCall
             if isinstance(kernel, Fused):
                 call = loop_call(kernel, kept, capabilities)
                 alike[call.key].append(call)
+            elif isinstance(kernel, Handwritten):
+                calls.append(kernel.call)
             else:
                 calls.append(product_call(kernel, capabilities))
         for group in alike.values():

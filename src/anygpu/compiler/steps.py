@@ -1,4 +1,4 @@
-"""The steps of a loop graph. Each fills part of one storage, and could run as a kernel of its own."""
+"""The steps of a loop graph. A generated one fills part of one storage, and could run as a kernel of its own."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import NamedTuple
 from anygpu.compiler.expressions import Expr, Load, Position, Reduce, Storage, both, cast, masked, walk, within
 from anygpu.compiler.index import Affine, Var
 from anygpu.kernels.matmul import Blocks, Schedule, Shape
+from anygpu.lang.kernel import KernelCall
 
 
 class Store(NamedTuple):
@@ -39,6 +40,23 @@ class Step:
     @property
     def reads(self) -> set[Storage]:
         return {load.storage for load in self.loads}
+
+    @property
+    def writes(self) -> tuple[Storage, ...]:
+        return (self.store.storage,)
+
+
+@dataclass(eq=False)
+class Handwritten:
+    """A call of a kernel written by hand. Its buffers' handles are storages: it may read all, and fills `writes`."""
+
+    call: KernelCall
+    writes: tuple[Storage, ...]
+    overwrites = False
+
+    @property
+    def reads(self) -> set[Storage]:
+        return {buffer.handle for buffer in self.call.buffers if isinstance(buffer.handle, Storage)}
 
 
 @dataclass(eq=False, kw_only=True)

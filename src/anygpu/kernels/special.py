@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from anygpu.lang.dtypes import float32
+from anygpu.lang.dtypes import float32, int32
 from anygpu.lang.values import Value, call, literal, multiply_add, where
 
 # Minimax fits, highest power first: of erf(x) / x - 1 in x² up to 1, and of log2(erfc(x)) in x from 1 to 4.
@@ -19,6 +19,10 @@ _ERF_TAIL = (
     -1.62963717,
     2.71279863e-4,
 )
+# Of 2 to the x, from -1/2 to 1/2.
+_EXP2 = (1.53533614e-4, 1.33988756e-3, 9.61843737e-3, 0.0555033247, 0.240226479, 0.693147203, 1.0)
+#: Adding this rounds a float32 to a whole number, and leaves that number's biased exponent in the lowest bits.
+_ROUNDER = 1.5 * 2**23 + 127
 
 
 def _polynomial(coefficients: Sequence[float], x: Value) -> Value:
@@ -36,3 +40,10 @@ def erf(x: Value) -> Value:
     near_zero = multiply_add(_polynomial(_ERF_NEAR_ZERO, x * x), x, x)
     tail = 1 - call("exp2", _polynomial(_ERF_TAIL, where(size > 4, 4, size)))
     return where(size < 1, near_zero, call("copysign", tail, x))
+
+
+def exp2(x: Value) -> Value:
+    """For float32 up to 127, within 2 ulp. Results below 2⁻¹²⁶ may be zero."""
+    x = where(x < -127, -127, x)
+    rounded = x + _ROUNDER
+    return _polynomial(_EXP2, x - (rounded - _ROUNDER)) * (rounded.view(int32) << 23).view(float32)

@@ -1,6 +1,7 @@
 """How each operator becomes part of a loop graph. Importing a module adds its operators to the one table."""
 
 from anygpu.backend.lowerings import (  # noqa: F401
+    attention,
     convolution,
     creation,
     decompositions,
@@ -11,5 +12,6 @@ from anygpu.backend.lowerings import (  # noqa: F401
     pooling,
     products,
     random,
+    recurrent,
     reductions,
 )

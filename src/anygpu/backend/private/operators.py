@@ -107,3 +107,8 @@ def without_autocast() -> Any:
 def version(tensor: torch.Tensor) -> int:
     """How often the tensor was updated in place."""
     return tensor._version
+
+
+def is_transformed() -> bool:
+    """Whether `torch.func` is at work. It refuses gradients that `torch.library` registers."""
+    return torch._C._are_functorch_transforms_active()

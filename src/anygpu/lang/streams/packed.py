@@ -69,7 +69,7 @@ class _Packer:
                     target.store(line * pitch + i, _load_along(view, here, fast.steps[-1], length - i, width))
 
 
-def _transposed(rows: list[Value]) -> list[Value]:
+def transposed(rows: list[Value]) -> list[Value]:
     """Transpose a square of vectors: each round of interleaving moves one bit from the row to the lane number."""
     half = len(rows) // 2
     interleaved = [lane for pair in zip(range(half), range(half, 2 * half), strict=True) for lane in pair]
@@ -100,7 +100,7 @@ def _pack(view: View, rows: Span, depth: Span, most: tuple[int, int], width: int
             for k in loop(0, depth.length, width, name="k"):
                 square = [strip.load(line * strip_pitch + k, width, aligned=True) for line in range(width)]
                 target = panel + (k * pitch + row - rows.start)
-                for line, column in enumerate(_transposed(square)):
+                for line, column in enumerate(transposed(square)):
                     target.store(line * pitch, column, aligned=True)
     return Tile(panel, depth.length, pitch, row_major)
 
