@@ -95,11 +95,11 @@ STEPS = {
 }
 
 library = torch.library.Library("anygpu_tests", "DEF")
-library.define("program(Tensor(a!) x, Tensor(b!) y, str steps) -> (Tensor, Tensor)")
+library.define("program(str steps, Tensor(a!) x, Tensor(b!) y) -> (Tensor, Tensor)")
 
 
 @decomposes(torch.ops.anygpu_tests.program.default)
-def program(x, y, steps):
+def program(steps, x, y):
     values = [x, y]
     for step in steps.split(";"):
         name, first, second = step.split(",")
@@ -117,6 +117,6 @@ def test_random_graphs_with_views_and_mutation(device, steps):
 
     def traced_as_one(x, y):
         run = program if x.is_cpu else eager.kernel_for(torch.ops.anygpu_tests.program.default)
-        return *run(x, y, text), x, y
+        return *run(text, x, y), x, y
 
     assert_matches_cpu(traced_as_one, *torch.randn(2, 19, 19), device=device, gradients=False, atol=1e-4, rtol=1e-4)
