@@ -43,6 +43,7 @@ class Outcome:
     #: By peer: anygpu, PyTorch's device, then any others.
     peers: dict[str, Measurement]
     failure: str | None = None
+    remark: str = ""
 
 
 def _difference(actual: list[np.ndarray], expected: list[np.ndarray]) -> float:
@@ -87,6 +88,7 @@ def compare(address: Address, peers: Sequence[Peer], rounds: int, *, memory: boo
     outcome = Outcome(group, row.name, row.unit, row.work, {peer.name: Measurement() for peer in peers})
     try:
         _check(address, peers, outcome)
+        outcome.remark = peers[0].ask("remark")
         _time(address, peers, outcome, rounds)
         if memory and row.measures_memory:
             for peer in peers:

@@ -16,10 +16,12 @@ def _pool(seed: int, dtype: torch.dtype) -> torch.Tensor:
     return torch.randn(_PERIOD, generator=torch.Generator().manual_seed(seed), device="cpu").to(dtype)
 
 
-def normal(*shape: int, seed: int = 0, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-    """Normal numbers on the CPU. Repeating a million of them is many times faster than drawing more."""
+def normal(
+    *shape: int, seed: int = 0, dtype: torch.dtype = torch.float32, device: torch.device | str = "cpu"
+) -> torch.Tensor:
+    """Normal numbers. Repeating a million of them is many times faster than drawing more."""
     count = math.prod(shape)
-    return _pool(seed, dtype)[:count].repeat(math.ceil(count / _PERIOD))[:count].view(shape)
+    return _pool(seed, dtype)[:count].to(device).repeat(math.ceil(count / _PERIOD))[:count].view(shape)
 
 
 def integers(limit: int, *shape: int) -> torch.Tensor:

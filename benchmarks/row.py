@@ -19,6 +19,8 @@ class Case:
     run: Callable[[], Result]
     #: The relative error of a result against float64. Without it, results are checked against PyTorch's.
     error: Callable[[torch.Tensor], float] | None = None
+    #: Printed beside the figures.
+    remark: str = ""
 
 
 @dataclass(frozen=True)

@@ -67,6 +67,9 @@ class Worker:
             samples += map(_sample, tensors)
         return samples
 
+    def remark(self) -> str:
+        return self.case.remark
+
     def time(self, runs: int) -> float:
         """Seconds a run."""
         run = self.case.run

@@ -1,8 +1,8 @@
-"""Every test sees the best device four times: as it is, and under three profiles (see `support`)."""
+"""Every test sees the best device five times: as it is, and under four profiles (see `support`)."""
 
 import os
 
-os.environ["ANYGPU_DEVICES"] = "0,0@minimal,0@ampere,0@avx2"
+os.environ["ANYGPU_DEVICES"] = "0,0@minimal,0@ampere,0@avx2,0@hopper"
 os.environ["ANYGPU_STRICT"] = "1"
 
 import pytest

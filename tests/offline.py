@@ -18,14 +18,24 @@ from anygpu.compiler.graph import Graph
 from anygpu.compiler.plan import kernel_calls
 from anygpu.lang.capabilities import Capabilities
 from anygpu.runtime.description import nvidia_local_bytes
-from anygpu.runtime.instructions import nvidia_instructions
+from anygpu.runtime.instructions import matrix_speedup, nvidia_instructions
 
 GENERIC = Capabilities(compute_units=64)
 
 
 def nvidia(generation):
+    speedup = matrix_speedup(nvidia_instructions(generation), "sm_{}{}".format(*generation))
     limits = {"instructions": nvidia_instructions(generation), "local_bytes": nvidia_local_bytes(generation)}
-    return replace(GENERIC, compute_units=132, argument_bytes=4096, float64=True, group_size=1024, **limits)
+    return replace(
+        GENERIC,
+        compute_units=132,
+        argument_bytes=4096,
+        float64=True,
+        group_size=1024,
+        matrix_speedup=speedup,
+        compensates=speedup >= 8,
+        **limits,
+    )
 
 
 def meta(*shape, dtype=torch.float32):

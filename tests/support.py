@@ -7,9 +7,9 @@ import textwrap
 
 import torch
 
-#: The device as it is; with the GPU schedules and the least that a driver offers; with NVIDIA's instructions
-#: emulated; and with 256-bit vectors.
-NATIVE, MINIMAL, AMPERE, AVX2 = (f"anygpu:{index}" for index in range(4))
+#: The device as it is; with the GPU schedules and the least that a driver offers; with Ampere's instructions
+#: emulated; with 256-bit vectors; and with Hopper's instructions emulated.
+NATIVE, MINIMAL, AMPERE, AVX2, HOPPER = (f"anygpu:{index}" for index in range(5))
 
 
 def results(function, inputs, device, *, gradients=True, dtype=None):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -27,6 +28,41 @@ def product_error(left: torch.Tensor, right: torch.Tensor, product: torch.Tensor
     probes = normal(right.shape[1], 8, seed=2).double()
     exact = left.double() @ (right.double() @ probes)
     return float((product.cpu().double() @ probes - exact).norm() / exact.norm())
+
+
+def way_shares(device: torch.device, run: Callable[[], object]) -> str:
+    """How many of a run's blocks took one of the slower ways of compensated float32."""
+    if device.type != "anygpu":
+        return ""
+    count = torch.get_device_module(device).float32_stats
+    before = count()
+    run()
+    blocks = {way: number - before[way] for way, number in count().items()}
+    total = sum(blocks.values())
+    return f"three pieces {blocks['three_pieces'] / total:.2%}, FMA {blocks['plain'] / total:.2%}" if total else ""
+
+
+def _full_range_row(side: int) -> Row:
+    """Exponents run up along k in one operand and down in the other, so no scaling fits them into float16."""
+
+    def prepare(device: torch.device) -> Case:
+        left, right = operands(side, side, side)
+        ramp = torch.exp2(torch.linspace(-60, 60, side))
+        left, right = left * ramp, right / ramp[:, None]
+        a, b = left.to(device), right.to(device)
+        return Case(
+            lambda: a @ b, lambda product: product_error(left, right, product), way_shares(device, lambda: a @ b)
+        )
+
+    return Row(f"float32 {side} full exponent range", prepare, "TFLOP/s", work=2 * side**3, tolerance=5e-6)
+
+
+def _batched_row(batch: int, m: int, n: int, k: int) -> Row:
+    def prepare(device: torch.device) -> Case:
+        a, b = normal(batch, m, k, device=device), normal(batch, k, n, seed=1, device=device)
+        return Case(lambda: a @ b)
+
+    return Row(f"float32 {batch} of {m}x{n}x{k}", prepare, "TFLOP/s", work=2 * batch * m * n * k)
 
 
 def _row(m: int, n: int, k: int, layout: str = "NN", dtype: torch.dtype = torch.float32) -> Row:
@@ -56,7 +92,18 @@ def rows(large: bool) -> Iterator[Row]:
     for shape in (tall, wide, deep, thin, odd, (257, 263, 269)):
         for layout in _LAYOUTS if shape == odd or not large else _LAYOUTS[:1]:
             yield _row(*shape, layout)
+    for few, layout in itertools.product((1, 8), _LAYOUTS[:2]):
+        yield _row(few, 2 * side, 2 * side, layout)
+    yield from (
+        _batched_row(side // 4, 128, 128, 64),
+        _batched_row(4 * side, 16, 16, 16),
+        _batched_row(64 * side, 4, 4, 4),
+    )
     if large:
+        yield _full_range_row(side)
+        for n, k, layout in ((2304, 768, "NN"), (3072, 768, "NN"), (768, 3072, "NN"), (50257, 768, "NT")):
+            yield _row(8192, n, k, layout, torch.bfloat16)
+        yield _row(768, 3072, 8192, "TN", torch.bfloat16)
         for dtype in (torch.float16, torch.bfloat16):
             for layout in _LAYOUTS if dtype is torch.float16 else _LAYOUTS[:1]:
                 yield _row(4096, 4096, 4096, layout, dtype)

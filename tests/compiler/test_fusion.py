@@ -72,6 +72,22 @@ def test_long_reductions_stay_accurate(device, shape, dims):
 
 
 @pytest.mark.parametrize("device", [NATIVE, MINIMAL])
+def test_sums_of_equal_numbers_do_not_drift(device):
+    x = torch.full((1000, 1000), 0.1)
+    for total in (torch.sum, lambda x: x.sum(0), lambda x: x.view(-1)[:5000].cumsum(0)):
+        torch.testing.assert_close(total(x.to(device)).cpu(), total(x.double()).float(), rtol=3e-7, atol=0)
+    x[3, 3] = torch.inf
+    assert x.to(device).sum().item() == torch.inf
+
+
+def test_a_large_decomposition_is_cut_to_fit_the_room_for_arguments():
+    def enlarged(x):
+        return torch.nn.functional.interpolate(x, (9, 11), mode="bicubic")
+
+    assert_matches_cpu(enlarged, torch.randn(2, 3, 5, 6), gradients=False)
+
+
+@pytest.mark.parametrize("device", [NATIVE, MINIMAL])
 @pytest.mark.parametrize("shape", [(256, 320), (3, 196, 120), (263, 257)])
 def test_large_transpositions(device, shape):
     assert_matches_cpu(lambda x: x.mT.contiguous(), torch.randn(shape), device=device, gradients=False, rtol=0, atol=0)

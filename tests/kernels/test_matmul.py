@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import AMPERE, AVX2, MINIMAL, NATIVE, assert_matches_cpu
+from support import AMPERE, AVX2, HOPPER, MINIMAL, NATIVE, assert_matches_cpu
 
 ROUNDING = {torch.float64: 2.0**-53, torch.float32: 2.0**-24, torch.float16: 2.0**-11, torch.bfloat16: 2.0**-8}
 
@@ -45,7 +45,7 @@ def test_ragged_edges_and_offsets(device, m, n, k):
         (torch.float16, (False, True), (33, 47, 51)),
     ],
 )
-@pytest.mark.parametrize("device", [NATIVE, MINIMAL, AMPERE])
+@pytest.mark.parametrize("device", [NATIVE, MINIMAL, AMPERE, HOPPER])
 def test_half_precision_sums_in_float32(device, dtype, transposed, shape):
     m, n, k = shape
     a, b = matrix(m, k, transposed[0], dtype), matrix(k, n, transposed[1], dtype)

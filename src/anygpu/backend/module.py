@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from anygpu.backend import devices, generators
@@ -145,6 +146,13 @@ def kernel_stats(device: DeviceLike = None) -> dict[str, int]:
     """How many programs this process compiled and loaded from the disk, and how many kernels it launched."""
     opened = devices.opened(device)
     return {"compiled": opened.programs.compiled, "loaded": opened.programs.loaded, "launched": opened.launch_count}
+
+
+def float32_stats(device: DeviceLike = None) -> dict[str, int]:
+    """How many blocks of compensated float32 products each way has served, modulo 2³²."""
+    opened, counts = devices.opened(device), np.empty(3, np.uint32)
+    opened.read(opened.tally, 0, counts)
+    return dict(zip(("two_pieces", "three_pieces", "plain"), counts.tolist(), strict=True))
 
 
 def manual_seed(seed: int) -> None:

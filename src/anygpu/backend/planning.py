@@ -12,7 +12,7 @@ from torch.autograd.graph import increment_version
 
 from anygpu.backend import aliasing, devices, fallback, generators, storage, variants
 from anygpu.backend.library import NAME, is_ours
-from anygpu.backend.lowerings.table import DTYPES, dtype_of
+from anygpu.backend.lowerings.table import DTYPES, PRECISION, dtype_of
 from anygpu.backend.overlap import OverlapError, is_dense
 from anygpu.backend.private import operators
 from anygpu.backend.private.operators import Operator, tree_leaves, tree_map_only
@@ -205,4 +205,15 @@ def routine_for(op: Operator, args: Any, kwargs: dict[str, Any], floats_are_late
         except Exception as error:
             # Either the call is wrong, and the CPU will say how, or PyTorch's meta kernels cannot describe it.
             return by_entry or _on_cpu(op, device, error)
-        return _planned(op, tracer, inputs, result, device)
+        routine = _planned(op, tracer, inputs, result, device)
+    if PRECISION not in tracer.graph.shared:
+        return routine
+    routines = {tracer.graph.shared[PRECISION]: routine}
+
+    def by_precision(args: Any, kwargs: Any, *gathered: Any) -> Any:
+        precision = operators.float32_precision()
+        if precision not in routines:
+            routines[precision] = routine_for(op, args, kwargs, floats_are_late)
+        return routines[precision](args, kwargs, *gathered)
+
+    return by_precision

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -11,7 +12,10 @@ from anygpu.lang.dtypes import DType, int64
 from anygpu.lang.memory import Pointer
 from anygpu.lang.values import Int, Value, as_value, fold_lanes, lane_numbers, literal, maximum, minimum, where
 from anygpu.lang.view import is_below
+from anygpu.runtime.allocator import GUARD_BYTES
 from anygpu.runtime.errors import BAD_INDEX, ZERO_DIVISOR
+
+_OVERREAD = range(1, GUARD_BYTES + 1)
 
 
 def _is(step: Int, number: int) -> bool:
@@ -44,8 +48,8 @@ class Point:
     def live_lanes(self) -> Value:
         return as_value(True) if self.width == 1 else self._lanes() < as_value(self.count).to(self.index_type)
 
-    def _in_any_lane(self, condition: Value) -> Value:
-        return condition if condition.width == 1 else fold_lanes(condition & self.live_lanes(), Value.__or__)
+    def in_any_lane(self, condition: Value) -> Value:
+        return condition if condition.width == 1 else fold_lanes(condition & self.live_lanes(), operator.or_)
 
     def _lanes(self) -> Value:
         return lane_numbers(self.width, self.index_type)
@@ -80,9 +84,9 @@ class Point:
                 access, mask = instruction.detail
                 return self._load(access, as_value(True) if mask is None else self.value(mask))
             case "checked":
-                return self._checked(*operands, *instruction.detail)
+                return self._checked(operands[0], operands[1], *instruction.detail)
             case "nonzero":
-                with when(self._in_any_lane(operands[0].equals(0))):
+                with when(self.in_any_lane(operands[0].equals(0))):
                     instruction.detail[0] = ZERO_DIVISOR
                 return operands[0]
         raise AssertionError(f"{instruction.kind} gets its value from the kernel")
@@ -107,24 +111,29 @@ class Point:
         # Lanes beyond the end repeat the last element, so that any address made from them exists.
         return self._start(form) + minimum(self._lanes(), as_value(self.count).to(self.index_type) - 1) * step
 
-    def _is_contiguous(self, access: Access, mask: Value) -> bool:
-        uniform = mask.width == 1 and all(self.value(number).width == 1 for number, _ in access.address.computed)
-        return uniform and _is(self._vector_step(access.address), 1)
+    def _is_indirect(self, access: Access) -> bool:
+        return any(self.value(number).width > 1 for number, _ in access.address.computed)
 
     def _load(self, access: Access, mask: Value) -> Value:
-        if self._is_contiguous(access, mask) and (access.aligned or self.overreads):
-            return access.buffer.load(where(mask, self._start(access.address), 0), self.width, aligned=access.aligned)
-        if any(self.value(number).width > 1 for number, _ in access.address.computed):
+        step = self._vector_step(access.address)
+        if self._is_indirect(access):
             mask &= self.live_lanes()
-        elif self.overreads and _is(self._vector_step(access.address), 1):
-            # With one lane inside the tensor, the whole vector is within the allocator's guard.
-            return access.buffer.load(where(self._in_any_lane(mask), self._start(access.address), 0), self.width)
+        elif _is(step, 1) and access.aligned and mask.width == 1:
+            return access.buffer.load(where(mask, self._start(access.address), 0), self.width, aligned=True)
+        elif self.overreads and isinstance(step, int) and step * self.width * access.buffer.dtype.size in _OVERREAD:
+            start = self._start(access.address)
+            if access.length is not None:
+                # A vector with a lane inside the tensor stays put, and any other moves to within the allocator's guard.
+                reach, unsigned = step * self.width, self.index_type.bits
+                start = minimum((start + reach).view(unsigned), as_value(access.length + reach).view(unsigned))
+                start = start.view(self.index_type) - reach
+            return access.buffer.load_every(step, start, self.width)
         return access.buffer.gather(where(mask, self._in_each_lane(access.address), 0))
 
     def _checked(self, index: Value, size: Value, fault: Pointer, wraps: bool) -> Value:
         wrapped = where(index < 0, index + size, index) if wraps else index
         valid = is_below(wrapped, size)
-        with when(self._in_any_lane(~valid)):
+        with when(self.in_any_lane(~valid)):
             bad = ~valid & self.live_lanes()
             fault[0] = BAD_INDEX
             fault[1] = fold_lanes(where(bad, index, int64.lowest), maximum)
@@ -141,10 +150,14 @@ class Point:
         for write, value in zip(writes, values, strict=True):
             access, mask = write.access, as_value(True) if write.mask is None else self.value(write.mask)
             value = value.to(access.buffer.dtype.computed_as).spread(self.width)
-            if self._is_contiguous(access, mask):
+            step, is_regular = self._vector_step(access.address), mask.width == 1 and not self._is_indirect(access)
+            if is_regular and _is(step, 1):
                 with when(mask):
                     start = self._start(access.address) + shift
                     access.buffer.store(start, value, aligned=access.aligned, count=self.count)
+            elif is_regular and self.overreads and self.width > 1:
+                with when(mask):
+                    access.buffer.store_every(step, self._start(access.address) + shift, value, self.count)
             else:
                 addresses = (self._in_each_lane(access.address) + shift).spread(self.width)
                 access.buffer.scatter(addresses, value, mask & self.live_lanes())

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
-from anygpu.compiler.known_product import KnownProduct
+from anygpu.compiler.known_product import KnownProduct, compensates_accurately
 from anygpu.kernels.matmul import Schedule, Shape
 from anygpu.lang.capabilities import Capabilities
 from anygpu.lang.dtypes import DType
@@ -19,7 +19,7 @@ from anygpu.runtime import discovery
 from anygpu.runtime.device import Device
 from anygpu.runtime.errors import OutOfDeviceMemory
 from anygpu.tuning import matmul, space
-from anygpu.tuning.examiner import ANSWER_MARK, Fault, Problem, Prove, Race
+from anygpu.tuning.examiner import ANSWER_MARK, COMPENSATION, Fault, Problem, Prove, Race
 
 #: Ragged, in whole vectors, longer than any pipeline, and with an operand lying each way round.
 _PROOF = Problem(Shape(1, 136, 200, 328), (False, True))
@@ -44,6 +44,10 @@ def _schedule_needing(instruction: str, capabilities: Capabilities) -> tuple[DTy
 
 def prove(device: Device, instruction: str) -> bool:
     """Whether there was anything to prove: `ldmatrix` and its like are proven with the products that use them."""
+    if instruction == COMPENSATION:
+        if not compensates_accurately(device):
+            raise Fault(_WRONG)
+        return True
     if found := _schedule_needing(instruction, device.capabilities):
         dtype, schedule = found
         product = KnownProduct(device, dtype, *_PROOF)

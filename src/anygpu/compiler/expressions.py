@@ -105,7 +105,11 @@ class Reduce(Expr):
 
 
 class Sums(Expr):
-    """The result of a matrix product, in its epilogue."""
+    """The result of a matrix product, in its epilogue; or, as number 1, the evidence for its check."""
+
+    def __init__(self, dtype: DType, number: int = 0) -> None:
+        super().__init__(dtype)
+        self.number = number
 
 
 @dataclass(frozen=True)

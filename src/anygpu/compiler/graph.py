@@ -8,11 +8,10 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
-from anygpu.compiler.combines import SUM, multiply
-from anygpu.compiler.expressions import Apply, Combine, Constant, Expr, Load, Reduce, Storage, Sums, cast
+from anygpu.compiler.expressions import Apply, Combine, Constant, Expr, Load, Reduce, Storage, cast
 from anygpu.compiler.index import (
     Affine,
     Index,
@@ -27,15 +26,13 @@ from anygpu.compiler.index import (
     variables,
     volume,
 )
-from anygpu.compiler.steps import Handwritten, Loop, Operand, Product, Step, Store
+from anygpu.compiler.steps import Handwritten, Loop, Step, Store
 from anygpu.compiler.tiling import tiled_loops
-from anygpu.kernels import matmul
 from anygpu.lang.arguments import Late
 from anygpu.lang.capabilities import Capabilities
 from anygpu.lang.dtypes import DType, Number
 from anygpu.lang.values import Value
 from anygpu.tuning import loops as loop_tuning
-from anygpu.tuning import matmul as matmul_tuning
 
 #: The cost of a division or a transcendental function, where an addition or a load costs one.
 EXPENSIVE = 8
@@ -118,6 +115,8 @@ class Graph:
         self.steps: list[Step | Handwritten] = []
         self.serials = itertools.count()
         self.overwrite_count = 0
+        #: Work that several steps can share, by whatever key its maker chose.
+        self.shared: dict[Hashable, Any] = {}
         self._snapshots: dict[tuple[Storage, int], Storage] = {}
 
     def placed(self, storage: Storage, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> Node:
@@ -260,18 +259,17 @@ class Graph:
         loop_variables = variables(node.shape)
         body = cast(node.at(index_of(loop_variables)), dtype)
         result = self.empty(shape, dtype, dense_strides(shape, [node.strides[dim] for dim in kept]))
-        assert result.placement is not None
-        address = result.placement.address(
-            [Affine() if dim in dims else Affine.of(loop_variables[dim]) for dim in kept]
-        )
+        place = self.place(result)
+        address = place.address([Affine() if dim in dims else Affine.of(loop_variables[dim]) for dim in kept])
         rows = [variable for dim, variable in enumerate(loop_variables) if dim not in dims]
         columns = [loop_variables[dim] for dim in dims]
-        self._reduce(combine, body, rows, columns, lambda total: Store(result.placement.storage, address, total))
+        self.reduce_over(combine, body, rows, columns, lambda total: Store(place.storage, address, total))
         return result
 
-    def _reduce(
+    def reduce_over(
         self, combine: Combine, body: Expr, rows: Sequence[Var], columns: Sequence[Var], finish: Callable[[Expr], Store]
     ) -> None:
+        """Combine `body` over the columns. `finish` makes the store from a row's total."""
         store = finish(Reduce(combine, body))
 
         def coverage(load: Load) -> int:
@@ -298,7 +296,7 @@ class Graph:
         shape = {"along_columns": along_columns, "splits": splits, "split_stride": split_stride}
         self.add(Loop(store=store, rows=ordered_rows, columns=ordered_columns, **shape))  # type: ignore[arg-type]
         if splits > 1:
-            self._reduce(combine, partial, ordered_rows, [part], finish)
+            self.reduce_over(combine, partial, ordered_rows, [part], finish)
 
     @staticmethod
     def partial_results(part: Var, rows: Sequence[Var], dtype: DType, multiple: int = 1) -> Load:
@@ -306,47 +304,3 @@ class Graph:
         stride = -(-volume(rows) // multiple) * multiple
         within_part = dot(index_of(rows), dense_strides([variable.extent for variable in rows]))
         return Load(Storage(dtype, part.extent * stride), Affine.of(part) * stride + within_part)
-
-    def product(
-        self,
-        a: Operand,
-        b: Operand,
-        *,
-        batch: Sequence[Var],
-        rows: Sequence[Var],
-        columns: Sequence[Var],
-        depth: Sequence[Var],
-        finish: Callable[[Expr], Store],
-        choice: tuple[matmul.Schedule, matmul.Blocks] | None = None,
-    ) -> None:
-        """Sum a · b over `depth`. `finish` makes the store from the sums, which are float32 for half precision.
-
-        The self-test and the tuner pass the `choice` that they examine, and nothing else may serve in its place.
-        """
-        dtype = a.storage.dtype.computed_as
-        if volume((*batch, *rows, *columns)) == 0:
-            return
-        store = finish(Sums(dtype) if volume(depth) else Constant(0, dtype))
-        order = in_memory_order((*batch, *rows, *columns), store.address)
-        if volume(depth) == 0:
-            self.add(Loop(store=store, rows=order))
-            return
-        batch, rows, columns = (tuple(v for v in order if v in group) for group in (batch, rows, columns))
-        if not (rows and columns and dtype.is_float):
-            # No element is used twice, or no matrix kernel has the type: a reduction serves.
-            self._reduce(SUM, Apply(multiply, dtype, a.element(), b.element()), order, depth, finish)
-            return
-        if rows[-1] is order[-1]:
-            # Kernels store vectors along the columns.
-            a, b, rows, columns = b, a, columns, rows
-        shape = matmul.Shape(*map(volume, (batch, rows, columns, depth)))
-        schedule, blocks = choice or matmul_tuning.choose(shape, a.storage.dtype, self.capabilities)
-        split = Var(blocks.splits(shape))
-        if split.extent > 1:
-            partial = self.partial_results(split, (*batch, *rows, *columns), dtype)
-            store = Store(partial.storage, partial.form, Sums(dtype))
-        depth = tuple(variable for variable in depth if variable.extent > 1)
-        axes = {"batch": batch, "rows": rows, "columns": columns, "depth": depth}
-        self.add(Product(store=store, split=split, a=a, b=b, shape=shape, schedule=schedule, blocks=blocks, **axes))
-        if split.extent > 1:
-            self._reduce(SUM, partial, order, [split], finish)

@@ -65,6 +65,13 @@ class Affine:
         terms = ((names.get(term, term) if isinstance(term, Var) else term, factor) for term, factor in self.terms)
         return Affine.sum(terms, self.constant)
 
+    def at(self, values: Mapping[Var, int]) -> Affine:
+        """With some variables fixed."""
+        rest = tuple((term, factor) for term, factor in self.terms if term not in values)
+        return Affine(
+            rest, self.constant + sum(self.coefficient(variable) * value for variable, value in values.items())
+        )
+
     def stays_below(self, limit: int) -> bool:
         """Whether it is certain to be from zero up to `limit`."""
         if self.computed_terms:
@@ -96,10 +103,10 @@ def dot(index: Sequence[Affine], strides: Sequence[int], offset: int = 0) -> Aff
     return Affine.sum(terms, offset + sum(entry.constant * stride for entry, stride in pairs))
 
 
-def dense_strides(shape: Sequence[int], like: Sequence[int] | None = None) -> Shape:
+def dense_strides(shape: Sequence[int], like: Sequence[float] | None = None) -> Shape:
     """Strides without gaps: row-major, or with the dimensions in the order of the strides `like`."""
     strides, step = [0] * len(shape), 1
-    for dim in sorted(range(len(shape))[::-1], key=lambda dim: like[dim] if like else 0):
+    for dim in sorted(range(len(shape)), key=lambda dim: (like[dim] if like else 0, -dim)):
         strides[dim] = step
         step *= max(shape[dim], 1)
     return tuple(strides)

@@ -5,6 +5,7 @@ Equal work is numbered once, and a load of what the kernel itself stores takes t
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -18,6 +19,8 @@ from anygpu.lang.values import Int
 
 #: The handle of the memory where kernels report a bad index.
 FAULT = "fault"
+#: The handle of the memory where float32 products count their blocks.
+TALLY = "tally"
 
 
 def index_type(largest: int) -> DType:
@@ -38,6 +41,8 @@ class Access(NamedTuple):
     address: Form
     #: Whether a vector that starts at any of its addresses is aligned.
     aligned: bool
+    #: The buffer's length, for masked loads on CPUs.
+    length: Int | None = None
 
 
 class Instruction(NamedTuple):
@@ -96,6 +101,7 @@ class Flattener:
         operands = tuple(known[operand] for operand in expr.inputs)
         varies = any(self._instructions[operand].varies for operand in operands)
         kind: Any
+        detail: Any
         identity: Hashable = None
         match expr:
             case ex.Position():
@@ -122,8 +128,8 @@ class Flattener:
                     columns,
                     expr.running,
                 )
-            case _:
-                kind, detail = "sums", None
+            case ex.Sums():
+                kind, detail = "sums", expr.number
         key = kind, expr.dtype, operands, None if kind == "constant" else detail, identity
         return self._number(key, Instruction(kind, expr.dtype, operands, detail, varies))
 
@@ -146,6 +152,12 @@ class Flattener:
             self._writes.append((place, value, known[store.mask] if store.mask else None))
         return totals
 
+    def add_value(self, root: ex.Expr) -> int:
+        known: dict[ex.Expr, int] = {}
+        for expr in ex.walk(root):
+            known[expr] = self._flatten(expr, {}, known, ())
+        return known[root]
+
     @property
     def write_count(self) -> int:
         return len(self._writes)
@@ -167,16 +179,21 @@ class Flattener:
         return max([0, *map(reach, self.forms), *(place.storage.length for place in self.places)])
 
     def finish(
-        self, loops: Sequence[Var], vector_loops: Sequence[Var], width: int, dtype: DType, *, uses_alignment: bool
+        self, loops: Sequence[Var], vector_loops: Sequence[Var], width: int, dtype: DType, *, on_gpu: bool
     ) -> tuple[tuple[Instruction, ...], tuple[Write, ...]]:
         """`loops` names each digit of the kernel's loops, and `vector_loops` those along which vectors run."""
+        # GPUs load aligned vectors whole. CPUs need no alignment, and read every second element with a shuffle.
+        uses_alignment, shuffles = on_gpu and width > 1, not on_gpu
         buffers: dict[Storage, Buffer] = {}
         shared_steps: dict[tuple[int, ...], tuple[Int, ...]] = {}
 
         def to_form(form: Affine) -> Form:
             steps = tuple(map(form.coefficient, loops))
             if steps not in shared_steps:
-                shared_steps[steps] = tuple(stride_argument(step, dtype) for step in steps)
+                shared_steps[steps] = tuple(
+                    step if step == 2 and shuffles and variable in vector_loops else stride_argument(step, dtype)
+                    for step, variable in zip(steps, loops, strict=True)
+                )
             computed = tuple((t.number, stride_argument(f, dtype)) for t, f in form.terms if isinstance(t, _Number))
             return Form(shared_steps[steps], computed, Parameter(form.constant, dtype, "start"))
 
@@ -194,11 +211,16 @@ class Flattener:
             )
             return Access(buffers[storage], to_form(address), aligned)
 
+        length_of = functools.cache(lambda storage: Parameter(storage.length, dtype, "length"))
+
+        def to_load(place: _Place, mask: int | None) -> tuple[Access, int | None]:
+            return to_access(place)._replace(length=None if mask is None or on_gpu else length_of(place.storage)), mask
+
         fault = Buffer(FAULT, int64, "fault")
         converters = {
             "constant": lambda instruction: Parameter(instruction.detail, instruction.dtype, "constant"),
             "position": lambda instruction: to_form(instruction.detail),
-            "load": lambda instruction: (to_access(instruction.detail[0]), instruction.detail[1]),
+            "load": lambda instruction: to_load(*instruction.detail),
             "checked": lambda instruction: (fault, instruction.detail),
             "nonzero": lambda instruction: fault,
         }

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
 
-from anygpu.compiler.expressions import Expr, Storage, cast
+from anygpu.compiler.expressions import Expr, cast
 from anygpu.compiler.graph import Graph
-from anygpu.compiler.index import dot, index_of, variables
+from anygpu.compiler.index import Var, index_of, variables
+from anygpu.compiler.packing import Factor
 from anygpu.compiler.plan import Plan
-from anygpu.compiler.steps import Operand, Store
+from anygpu.compiler.products import Choice, add_product
+from anygpu.compiler.steps import Axes, Store
 from anygpu.kernels.matmul import Blocks, Schedule, Shape
 from anygpu.lang.dtypes import DType, bfloat16, float16, float32, float64, tfloat32
+from anygpu.runtime.allocator import Block
 from anygpu.runtime.device import Device
 
 #: The relative error of rounding to nearest.
@@ -34,6 +37,54 @@ def decode(stored: np.ndarray, dtype: DType) -> np.ndarray:
     return ((stored.astype(np.uint32) << 16).view(np.float32) if dtype is bfloat16 else stored).astype(np.float64)
 
 
+def compile_product(
+    device: Device,
+    dtype: DType,
+    shape: Shape,
+    transposed: tuple[bool, bool],
+    memory: Sequence[Block],
+    choice: Choice | None,
+) -> Callable[[], None]:
+    """What launches a · bᵀ, with a, b and the result in `memory`."""
+    graph = Graph(device.capabilities)
+    batch, row, column, k = variables(shape)
+
+    def factor(line: Var, turned: bool) -> Factor:
+        strides = line.extent * k.extent, *((1, line.extent) if turned else (k.extent, 1))
+        return Factor(graph.empty((shape.batch, line.extent, k.extent), dtype, strides), index_of((batch, line, k)))
+
+    a, b = map(factor, (row, column), transposed)
+    result = Factor(graph.empty(shape[:3], dtype), index_of((batch, row, column))).operand()
+
+    def finish(sums: Expr) -> Store:
+        return Store(result.storage, result.address, cast(sums, dtype))
+
+    add_product(a, b, Axes((batch,), (row,), (column,), (k,)), finish, choice=choice)
+    plan = Plan(graph, device, [a.operand().storage, b.operand().storage, result.storage])
+    return partial(plan.run, [part for block in memory for part in (block.buffer, block.offset)])
+
+
+def compensates_accurately(device: Device) -> bool:
+    """Whether float32 in pieces keeps its bound here. It would not if the units flushed float16's subnormals."""
+    side, depth = (72, 136) if device.capabilities.emulated else (2048, 1024)
+    random = np.random.default_rng(0)
+    # Each result is a single term, from anywhere in the range that its row's pieces must cover.
+    octaves = np.where(np.arange(side)[:, None] < side // 2 + 28, 27, 90)
+    a = (random.uniform(1, 2, (side, depth)) * 2 ** -np.floor(random.uniform(0, octaves, (side, depth)))).astype(
+        np.float32
+    )
+    chosen, weights = np.arange(side) % depth, random.uniform(1, 2, side).astype(np.float32)
+    b, result = np.zeros_like(a), np.empty((side, side), np.float32)
+    b[np.arange(side), chosen] = weights
+    memory = [device.allocator.allocate(array.nbytes) for array in (a, b, result)]
+    for block, array in zip(memory, (a, b), strict=False):
+        device.write(block, 0, array)
+    compile_product(device, float32, Shape(1, side, side, depth), (False, False), memory, None)()
+    device.read(memory[2], 0, result)
+    exact = a[:, chosen].astype(np.float64) * weights
+    return bool((np.abs(result - exact) <= 8 * _ROUNDING[float32] * exact).all())
+
+
 class KnownProduct:
     """a · bᵀ. `transposed` says, for each operand, whether neighbours in memory lie across the summed axis."""
 
@@ -49,34 +100,15 @@ class KnownProduct:
         )
         self._blank = np.full(shape[:3], encode(np.array([np.nan]), stored)[0])
         arrays = self._a, self._b, self._blank
-        self._storages = [Storage(stored, array.size) for array in arrays]
         self._blocks = [device.allocator.allocate(array.nbytes) for array in arrays]
         for block, array, turned in zip(self._blocks, (self._a, self._b), transposed, strict=False):
             device.write(block, 0, np.ascontiguousarray(array.swapaxes(1, 2) if turned else array))
 
     def compile(self, schedule: Schedule, blocks: Blocks) -> Callable[[], None]:
         """Returns what launches the product."""
-        shape, graph = self._shape, Graph(self._device.capabilities)
-        batch, row, column, k = variables(shape)
-        a, b = (
-            Operand(
-                storage,
-                dot(
-                    index_of((batch, line, k)),
-                    (line.extent * k.extent, *((1, line.extent) if turned else (k.extent, 1))),
-                ),
-            )
-            for storage, line, turned in zip(self._storages, (row, column), self._transposed, strict=False)
+        return compile_product(
+            self._device, self._stored, self._shape, self._transposed, self._blocks, (schedule, blocks)
         )
-
-        def finish(sums: Expr) -> Store:
-            address = dot(index_of((batch, row, column)), (shape.rows * shape.columns, shape.columns, 1))
-            return Store(self._storages[2], address, cast(sums, self._stored))
-
-        choice = schedule, blocks
-        graph.product(a, b, batch=[batch], rows=[row], columns=[column], depth=[k], finish=finish, choice=choice)
-        memory = [part for block in self._blocks for part in (block.buffer, block.offset)]
-        return partial(Plan(graph, self._device, self._storages).run, memory)
 
     def is_computed_by(self, launch: Callable[[], None]) -> bool:
         result = np.empty_like(self._blank)

@@ -56,7 +56,7 @@ def loop_call(kernel: Fused, kept: Container[Storage], capabilities: Capabilitie
     elements = volume(first.rows) * max(map(volume, column_loops), default=1)
     dtype = index_type(max(flattener.largest_index(), volume(first.rows), *map(volume, column_loops)))
     all_loops = [variable for loops in (row_loops, *column_loops.values()) for variable, _ in loops]
-    instructions, writes = flattener.finish(all_loops, vector_loops, width, dtype, uses_alignment=on_gpu and width > 1)
+    instructions, writes = flattener.finish(all_loops, vector_loops, width, dtype, on_gpu=on_gpu)
 
     def units(loops: Sequence[tuple[Var, int]]) -> list[int]:
         *outer, last = (extent for _, extent in loops)

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from anygpu.compiler.expressions import Storage
 from anygpu.compiler.fusion import Fused, fuse, in_waves, steps_of, without_dead_steps
 from anygpu.compiler.graph import Graph
-from anygpu.compiler.instructions import FAULT
+from anygpu.compiler.instructions import FAULT, TALLY
 from anygpu.compiler.loop_calls import batch_calls, loop_call
 from anygpu.compiler.product_calls import product_call
 from anygpu.compiler.steps import Handwritten
@@ -58,9 +58,9 @@ class Plan:
         external = {entry for entry in signature if isinstance(entry, Storage)}
         calls = kernel_calls(graph, external)
         handles: list[Any] = list(dict.fromkeys(buffer.handle for call in calls for buffer in call.buffers))
-        temporaries = [handle for handle in handles if handle != FAULT and handle not in external]
+        temporaries = [handle for handle in handles if handle not in (FAULT, TALLY) and handle not in external]
         # The frame is the constants and then these entries, so their places count from its end.
-        places: dict[Any, int] = {FAULT: 0}
+        places: dict[Any, int] = {FAULT: 0, TALLY: 2}
         end = 0
         for entry in reversed([*signature, *temporaries]):
             end -= 2 if isinstance(entry, Storage) else 1
@@ -69,7 +69,12 @@ class Plan:
         self._reports_faults = FAULT in handles
         self._is_brief = not graph.capabilities.parallel_groups and all(call.groups == 1 for call in calls)
         self._temporary_bytes = [storage.length * storage.dtype.size for storage in temporaries]
-        self._constants: list[Any] = [device.fault.buffer, device.fault.offset]
+        self._constants: list[Any] = [
+            device.fault.buffer,
+            device.fault.offset,
+            device.tally.buffer,
+            device.tally.offset,
+        ]
         self._launches = [Launch(device.programs.kernel(call), call, places, self._constants) for call in calls]
 
     def run(self, values: list[Any]) -> None:

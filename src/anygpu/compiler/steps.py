@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property, reduce
 from typing import NamedTuple
 
 from anygpu.compiler.expressions import Expr, Load, Position, Reduce, Storage, both, cast, masked, walk, within
 from anygpu.compiler.index import Affine, Var
-from anygpu.kernels.matmul import Blocks, Schedule, Shape
+from anygpu.kernels.matmul import Blocks, Schedule
 from anygpu.lang.kernel import KernelCall
 
 
@@ -86,27 +87,53 @@ class Operand(NamedTuple):
     storage: Storage
     address: Affine
     bounds: tuple[tuple[Affine, int], ...] = ()
+    #: Further pieces of each element, at the same addresses.
+    more_planes: tuple[Storage, ...] = ()
+    #: Whether each line of its memory is filled up to whole vectors with zeros.
+    padded: bool = False
+
+    def at(self, values: Mapping[Var, int]) -> Operand:
+        bounds = tuple((form.at(values), limit) for form, limit in self.bounds)
+        return self._replace(address=self.address.at(values), bounds=bounds)
 
     def element(self) -> Expr:
         mask = reduce(both, (within(*bound) for bound in self.bounds), None)
         return masked(cast(Load(self.storage, self.address, mask), self.storage.dtype.computed_as), mask, 0)
 
 
-@dataclass(eq=False, kw_only=True)
-class Product(Step):
-    """Sums a · b over `depth`. `a` moves with the rows, `b` with the columns, and the store's value sees `Sums`."""
+class Attempt(NamedTuple):
+    """One way to compute a block of a product. `a` moves with the rows and `b` with the columns."""
 
+    schedule: Schedule
+    a: Operand
+    b: Operand
+    #: Its value sees `Sums`.
+    store: Store
+    #: Where this holds for any element, the next attempt takes the block.
+    fails: Expr | None = None
+    #: Where this holds for the block's first element, the attempt is skipped.
+    hopeless: Expr | None = None
+
+
+class Axes(NamedTuple):
     batch: tuple[Var, ...]
     rows: tuple[Var, ...]
     columns: tuple[Var, ...]
     depth: tuple[Var, ...]
+
+
+@dataclass(eq=False, kw_only=True)
+class Product(Step):
+    """Sums a · b over the depth. All attempts store to the same place."""
+
+    axes: Axes
     split: Var
-    a: Operand
-    b: Operand
-    shape: Shape
-    schedule: Schedule
     blocks: Blocks
+    attempts: tuple[Attempt, ...]
 
     @property
     def reads(self) -> set[Storage]:
-        return super().reads | {self.a.storage, self.b.storage}
+        roots = (root for each in self.attempts for root in (*each.store.roots, each.fails, each.hopeless))
+        operands = (operand for each in self.attempts for operand in (each.a, each.b))
+        planes = {storage for operand in operands for storage in (operand.storage, *operand.more_planes)}
+        return planes | {expr.storage for expr in walk(*roots) if isinstance(expr, Load)}

@@ -13,6 +13,7 @@ from anygpu.lang.layout import Factor, Layout
 from anygpu.lang.memory import array
 from anygpu.lang.streams.packed import packed_stream, padded_pitch
 from anygpu.lang.tile import RegisterTile, Tile
+from anygpu.lang.values import Value, as_value
 from anygpu.lang.view import View
 
 
@@ -82,7 +83,7 @@ class _PanelSums:
                         corner.store(place, corner.load(place, width, aligned=True) + register.get(), aligned=True)
         self._is_empty.set(False)
 
-    def write(self, output: Output) -> None:
+    def write(self, output: Output) -> Value:
         block, width = self._block, self._schedule.width
         batch_digits = output.batch.digits(block.batch)
         for run in output.columns.runs(*block.columns):
@@ -90,4 +91,5 @@ class _PanelSums:
                 line = self._sums + ((row - block.rows.start) * self._pitch + (run.base - block.columns.start))
                 digits = [block.split, *batch_digits, *output.rows.digits(row), *run.outer_digits]
                 for column in loop(run.first, run.stop, width, name="column"):
-                    output.epilogue([*digits, column], line.load(column, width), run.stop - column)
+                    output.epilogue([*digits, column], [line.load(column, width)], run.stop - column)
+        return as_value(False)

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import ClassVar
 
 from anygpu.kernels.matmul import Block, Blocks, Grid, Output, Shape
 from anygpu.lang.atoms.atom import Atom
+from anygpu.lang.atoms.hopper import SwizzledStaging, WarpgroupAtom, WarpgroupTile
 from anygpu.lang.atoms.nvidia import AsyncCopy
-from anygpu.lang.control import barrier, loop, thread_id, when
+from anygpu.lang.control import Variable, barrier, loop, thread_id, when
 from anygpu.lang.dtypes import DType
 from anygpu.lang.layout import Layout
 from anygpu.lang.memory import scratch
 from anygpu.lang.streams.staged import STAGES, VECTOR_BYTES, Staging, asynchronous_stream, buffered_stream
 from anygpu.lang.tile import RegisterTile, Tile
+from anygpu.lang.values import Value
 from anygpu.lang.view import View
 
 
@@ -27,12 +30,20 @@ class GpuSchedule:
     #: With `copy`, this many slices are staged at once, if both operands come in whole vectors.
     stages: int = 2
     copy: AsyncCopy | None = None
+    #: The pieces of each element.
+    planes: ClassVar[int] = 1
 
     def __post_init__(self) -> None:
         if self.depth % self.atom.depth:
             raise ValueError(f"a slice of {self.depth} is no multiple of the depth of {self.atom.name}")
         if min(self.shape) * self.depth < self.group_size:
             raise ValueError("a slice must have an element for each work-item to copy")
+        if self.stages < 2 + self.lag:
+            raise ValueError(f"{self.atom.name} needs at least {2 + self.lag} stages")
+        if self.lag and (self.depth not in (32, 64) or any(f.columns and f.extent > 1 for f in self.copies.lanes)):
+            raise ValueError(f"{self.atom.name} needs slices of 32 or 64, and one team across")
+        if self.lag and self.shape[1] not in (64, 128, 256):
+            raise ValueError(f"{self.atom.name} needs 64, 128 or 256 columns")
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -42,14 +53,27 @@ class GpuSchedule:
     def group_size(self) -> int:
         return self.atom.c.lane_count * self.copies.lane_count
 
+    @staticmethod
+    def splitter() -> Callable[[Value], list[Value]] | None:
+        """What makes the pieces, if the operands are not split already."""
+        return None
+
+    @property
+    def lag(self) -> int:
+        """How many turns a product may go on in the background."""
+        return int(isinstance(self.atom, WarpgroupAtom))
+
     @property
     def local_bytes(self) -> int:
         """The most that staging takes, whichever way round the operands lie."""
         ways = (False, True) if self._reads_either_way else (False,)
-        slices = (
-            max(Staging(rows, self.depth, self.atom.operand, way).byte_count for way in ways) for rows in self.shape
-        )
-        return self.stages * sum(slices)
+        return self.stages * sum(max(self._staging(rows, way).byte_count for way in ways) for rows in self.shape)
+
+    def _staging(self, rows: int, row_major: bool) -> Staging:
+        settings = rows, self.depth, self.atom.operand, row_major, self.planes, self.splitter()
+        if isinstance(self.atom, WarpgroupAtom):
+            return SwizzledStaging(*settings, self.atom.emulated)
+        return Staging(*settings)
 
     @property
     def _reads_either_way(self) -> bool:
@@ -59,44 +83,67 @@ class GpuSchedule:
     def grid(self, shape: Shape, blocks: Blocks) -> Grid:
         return Grid.of(shape, blocks, baked=True, band=8)
 
-    def accumulator(self, block: Block, dtype: DType) -> _RegisterSums:
-        return _RegisterSums(self, block, dtype)
+    def registers(self, dtype: DType) -> RegisterTile:
+        kind = WarpgroupTile if isinstance(self.atom, WarpgroupAtom) else RegisterTile
+        return kind(self.atom, self.copies, dtype, unroll=self.depth // self.atom.depth)
+
+    def accumulator(self, block: Block, dtype: DType) -> RegisterSums:
+        return RegisterSums(self, block, dtype)
 
     def stream(self, a: View, b: View, block: Block) -> Iterator[tuple[Tile, Tile]]:
         first, second = (
-            Staging(rows, self.depth, self.atom.operand, self._reads_either_way and view.depth_is_fast)
+            self._staging(rows, self._reads_either_way and view.depth_is_fast)
             for rows, view in zip(self.shape, (a, b), strict=True)
         )
-        spans = block.rows, block.columns, block.depth
+        sources = a, b, block.rows, block.columns, block.depth
         if self.copy and min(a.alignment, b.alignment) * self.atom.operand.size >= VECTOR_BYTES:
-            return asynchronous_stream(a, b, *spans, stagings=(first, second), stage_count=self.stages, copy=self.copy)
-        return buffered_stream(a, b, *spans, stagings=(first, second))
+            stagings = first, second
+            return asynchronous_stream(
+                *sources, stagings=stagings, stage_count=self.stages, copy=self.copy, lag=self.lag
+            )
+        return buffered_stream(*sources, stagings=(first, second), lag=self.lag)
 
 
-class _RegisterSums(RegisterTile):
+class RegisterSums:
     def __init__(self, schedule: GpuSchedule, block: Block, dtype: DType) -> None:
-        super().__init__(schedule.atom, schedule.copies, dtype, unroll=schedule.depth // schedule.atom.depth)
         self._schedule, self._block, self._dtype = schedule, block, dtype
+        self._sums = schedule.registers(dtype)
 
-    def write(self, output: Output) -> None:
+    def add_product(self, a: Tile, b: Tile) -> None:
+        self._sums.add_product(a, b)
+        self._sums.wait(1)
+
+    def _finish(self) -> list[RegisterTile]:
+        """The sums, and any evidence for the epilogue's check."""
+        self._sums.wait()
+        return [self._sums]
+
+    def write(self, output: Output) -> Value:
         """Pass the sums through local memory, a band of rows at a time.
 
         Stores then coalesce whatever the atom's layout, and the epilogue is compiled once, not for each register.
         """
-        block, width, (rows, columns) = self._block, output.width, self.layout.shape
-        pitch = columns + 2 * VECTOR_BYTES // self._dtype.size
-        room = self._schedule.local_bytes * 2 // self._schedule.stages // (pitch * self._dtype.size)
-        band = min(rows, 1 << (room.bit_length() - 1))
-        slab = Tile(scratch(STAGES, self._dtype, band * pitch), columns, pitch, row_major=True)
-        batch_digits = output.batch.digits(block.batch)
-        for first_row in loop(0, block.rows.length, band, name="band"):
-            self.store_rows(slab, first_row, band)
+        schedule, block, width, (rows, columns) = self._schedule, self._block, output.width, self._schedule.shape
+        tiles = self._finish()
+        if schedule.lag:
+            # Another team's last product may still be reading the memory that is reused here.
             barrier()
-            for cell in loop(thread_id() * width, band * columns, self._schedule.group_size * width, name="cell"):
+        pitch = columns + 2 * VECTOR_BYTES // self._dtype.size
+        room = schedule.local_bytes // (len(tiles) * pitch * self._dtype.size)
+        band = min(rows, 1 << (room.bit_length() - 1))
+        slab = Tile(scratch(STAGES, self._dtype, len(tiles) * band * pitch), columns, pitch, True, band * pitch)
+        failed = Variable(False, "failed")
+        for first_row in loop(0, block.rows.length, band, name="band", unroll=1, never_empty=True):
+            for number, tile in enumerate(tiles):
+                tile.store_rows(slab.plane(number), first_row, band)
+            barrier()
+            for cell in loop(thread_id() * width, band * columns, schedule.group_size * width, name="cell"):
                 row, column = block.rows.start + first_row + cell // columns, block.columns.start + cell % columns
                 with when((row < block.rows.stop) & (column < block.columns.stop)):
-                    sums = slab.pointer.load(slab.index(cell // columns, cell % columns), width, aligned=True)
-                    digits = [block.split, *batch_digits, *output.rows.digits(row), *output.columns.digits(column)]
-                    output.epilogue(digits, sums, block.columns.stop - column)
+                    mine = slab.at(cell // columns, cell % columns)
+                    sums = [mine.plane(number).pointer.load(0, width, aligned=True) for number in range(len(tiles))]
+                    fails = output.epilogue(output.digits(block, row, column), sums, block.columns.stop - column)
+                    failed.set(failed.get() | fails)
             # The next band overwrites the slab.
             barrier()
+        return failed.get()

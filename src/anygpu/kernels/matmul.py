@@ -6,7 +6,7 @@ must not be empty, and every axis must be shorter than 2³¹.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 from anygpu.lang.arguments import Divisor, Parameter
@@ -18,8 +18,11 @@ from anygpu.lang.view import Axis, Span, View
 
 
 class Epilogue(Protocol):
-    def __call__(self, digits: list[Value], sums: Value, count: Int) -> None:
-        """Store `count` neighbours in a row. `digits` are the split's number, then the batch's, row's and column's."""
+    def __call__(self, digits: list[Value], sums: Sequence[Value], count: Int) -> Value:
+        """Store `count` neighbours in a row, and say whether any of them fails its check.
+
+        `digits` are the split's number, then the batch's, row's and column's. `sums` may bring evidence after them.
+        """
 
 
 class Output(NamedTuple):
@@ -29,6 +32,9 @@ class Output(NamedTuple):
     #: On GPUs, how many neighbours the epilogue takes at once. They never straddle two runs of the columns.
     width: int
     epilogue: Epilogue
+
+    def digits(self, block: Block, row: Int, column: Int) -> list[Value]:
+        return [block.split, *self.batch.digits(block.batch), *self.rows.digits(row), *self.columns.digits(column)]
 
 
 class Block(NamedTuple):
@@ -109,7 +115,8 @@ class Blocks(NamedTuple):
 class Accumulator(Protocol):
     def add_product(self, a: Tile, b: Tile) -> None: ...
 
-    def write(self, output: Output) -> None: ...
+    def write(self, output: Output) -> Value:
+        """Returns whether any element that this work-item stored fails its check."""
 
 
 class Schedule(Protocol):
@@ -123,9 +130,12 @@ class Schedule(Protocol):
     def stream(self, a: View, b: View, block: Block) -> Iterator[tuple[Tile, Tile]]: ...
 
 
-def matmul(schedule: Schedule, grid: Grid, a: View, b: View, output: Output) -> None:
-    block = grid.block(output, a.depth.axis.size)
+def multiply_block(schedule: Schedule, block: Block, a: View, b: View, output: Output) -> Value:
     sums = schedule.accumulator(block, a.pointer.dtype.computed_as)
     for a_tile, b_tile in schedule.stream(a.of_batch(block.batch), b.of_batch(block.batch), block):
         sums.add_product(a_tile, b_tile)
-    sums.write(output)
+    return sums.write(output)
+
+
+def matmul(schedule: Schedule, grid: Grid, a: View, b: View, output: Output) -> None:
+    multiply_block(schedule, grid.block(output, a.depth.axis.size), a, b, output)

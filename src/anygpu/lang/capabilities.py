@@ -32,6 +32,10 @@ class Capabilities:
     float64: bool = False
     #: Names of the special instructions in `anygpu.lang.atoms` that kernels may use.
     instructions: frozenset[str] = frozenset()
+    #: Roughly how many times faster those multiply half precision than FMA multiplies float32.
+    matrix_speedup: int = 1
+    #: Whether float32 products may run on them in pieces.
+    compensates: bool = False
     #: Whether those instructions are replaced by their plain twins.
     emulated: bool = False
     #: Whether they have yet to pass `anygpu.tuning.self_test.proven`.

@@ -28,13 +28,19 @@ class Variable(ir.Symbol):
         ir.current_trace().emit(ir.Assign(self, value), (self, value))
 
 
-def loop(start: Int, stop: Int, step: Int = 1, *, name: str = "i", unroll: int | None = None) -> Iterator[Value]:
-    """A loop that runs on the device. Its body is traced once; `stop` is read once."""
+def loop(
+    start: Int, stop: Int, step: Int = 1, *, name: str = "i", unroll: int | None = None, never_empty: bool = False
+) -> Iterator[Value]:
+    """A loop that runs on the device. Its body is traced once; `stop` is read once.
+
+    Say `never_empty` of loops with barriers where it is true: PoCL compiles all that follows once more for each
+    barrier that might be skipped.
+    """
     bounds = unify(start, stop, step)
     counter, body = Value(bounds[0].dtype, name=name), ir.Block()
     counter.block = body
     trace = ir.current_trace()
-    trace.emit(ir.For(counter, bounds[0], bounds[1], bounds[2], unroll, body), tuple(bounds))
+    trace.emit(ir.For(counter, bounds[0], bounds[1], bounds[2], unroll, body, never_empty), tuple(bounds))
     with trace.inside(body):
         yield counter
 

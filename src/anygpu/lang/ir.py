@@ -74,6 +74,7 @@ class For:
     step: Symbol
     unroll: int | None
     body: Block
+    never_empty: bool
 
 
 @dataclass(eq=False)

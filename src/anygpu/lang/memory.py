@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from anygpu.lang import ir
-from anygpu.lang.control import otherwise, when
+from anygpu.lang.control import loop, otherwise, when
 from anygpu.lang.dtypes import DType, bool_, uint8, uint16, uint32
-from anygpu.lang.values import Int, Operand, Value, as_value, decode_half, encode_half, let, vector, where
+from anygpu.lang.values import Int, Operand, Value, as_value, decode_half, encode_half, let, minimum, vector, where
 
 
 class Pointer(ir.Symbol):
@@ -58,6 +58,20 @@ class Pointer(ir.Symbol):
         bits = let(moved, lanes, "load", self, as_value(index), *guard, detail=aligned)
         return self._decode(bits.view(self._stored_as))
 
+    def load_every(self, step: int, index: Int, width: int, *, valid: Value | bool = True) -> Value:
+        """Every `step`-th element, picked from whole vectors."""
+        if width < 2 * step:
+            return vector([self.load(index + lane * step, valid=valid) for lane in range(width)])
+        return vector([self.load(index + part * width, width, valid=valid)[::step] for part in range(step)])
+
+    def store_every(self, step: Int, index: Value, value: Value, count: Int) -> None:
+        """Store the first `count` lanes, `step` apart."""
+        stored = self._encode(value)
+        lanes = scratch(f"lanes_{stored.dtype}", stored.dtype, stored.width, space="private")
+        lanes.store(0, stored)
+        for lane in loop(0, minimum(as_value(count).to(index.dtype), stored.width), name="lane", unroll=1):
+            self._store(index + lane * step, lanes[lane], False)
+
     def gather(self, indices: Value) -> Value:
         lanes = [let(self._stored_as, 1, "load", self, indices[lane]) for lane in range(indices.width)]
         return self._decode(vector(lanes))
@@ -90,6 +104,10 @@ class Pointer(ir.Symbol):
         bits = stored.view(self._moved_as(stored.width, aligned))
         ir.current_trace().emit(ir.Store(self, index, bits, aligned), (self, index, bits))
 
+    def increment(self, index: Int) -> None:
+        """Add one to a 32-bit integer, atomically."""
+        let(self.dtype, 1, "call", self + index, detail="atomic_inc")
+
     def __getitem__(self, index: Int) -> Value:
         return self.load(index)
 
@@ -104,10 +122,11 @@ def array(space: ir.Space, dtype: DType, length: int, name: str, alignment: int 
     return pointer
 
 
-def scratch(name: str, dtype: DType, length: int) -> Pointer:
-    """A local array that all users of `name` in one kernel share."""
+def scratch(name: str, dtype: DType, length: int, *, alignment: int = 64, space: ir.Space = "local") -> Pointer:
+    """An array that all users of `name` in one kernel share. It is as large and as aligned as any of them asks."""
     for existing in ir.current_trace().arrays:
         if existing.pointer.name == name and isinstance(existing.pointer, Pointer):
             existing.length = max(existing.length, -(-length * dtype.size // existing.pointer.dtype.size))
+            existing.alignment = max(existing.alignment, alignment)
             return existing.pointer.view(dtype)
-    return array("local", dtype, length, name)
+    return array(space, dtype, length, name, alignment)

@@ -136,13 +136,13 @@ class Printer:
                 yield f"{text(variable)} = {text(value)};"
             case ir.Store(pointer, index, value, aligned):
                 yield f"{self._element(pointer, index, value, aligned)} = {text(value)};"
-            case ir.For(counter, start, stop, step, unroll, body):
-                if unroll:
-                    yield f"#pragma unroll {unroll}"
-                first = f"{self._declare(counter)} = {text(start)}"
-                yield f"for ({first}; {text(counter)} < {text(stop)}; {text(counter)} += {text(step)}) {{"
+            case ir.For(counter, start, stop, step, unroll, body, never_empty):
+                first = f"{self._declare(counter)} = {text(start)};"
+                test, advance = f"{text(counter)} < {text(stop)}", f"{text(counter)} += {text(step)}"
+                yield from [first] * never_empty + [f"#pragma unroll {unroll}"] * bool(unroll)
+                yield "do {" if never_empty else f"for ({first} {test}; {advance}) {{"
                 yield from self._block(body)
-                yield "}"
+                yield from [f"  {advance};", f"}} while ({test});"] if never_empty else ["}"]
             case ir.If(condition, body, otherwise):
                 yield f"if ({text(condition)}) {{"
                 yield from self._block(body)

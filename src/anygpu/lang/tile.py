@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 from anygpu.lang.control import Variable, loop, thread_id, when
 from anygpu.lang.dtypes import DType
@@ -26,12 +26,21 @@ class Tile:
     columns: Int
     pitch: int
     row_major: bool
+    #: The distance to the next piece, where each number is held as several.
+    plane_length: int = 0
 
     def index(self, row: Int, column: Int) -> Int:
         return row * self.pitch + column if self.row_major else column * self.pitch + row
 
-    def at(self, row: Int, column: Int) -> Tile:
+    def at(self, row: Int, column: Int) -> Self:
         return replace(self, pointer=self.pointer + self.index(row, column))
+
+    def beside(self, lane: tuple[Int, Int], offset: tuple[int, int]) -> Tile:
+        """Where to write one register: at a lane's place, plus a fixed offset."""
+        return self.at(*lane).at(*offset)
+
+    def plane(self, number: int) -> Self:
+        return replace(self, pointer=self.pointer + number * self.plane_length)
 
     def _vector_step(self, layout: Layout) -> int:
         """The distance in memory between the elements of one register."""
@@ -64,9 +73,14 @@ class RegisterTile:
         zero = literal(0, dtype, self.layout.width)
         self.registers = [Variable(zero, "sum") for _ in range(self.layout.register_count)]
 
-    def add_product(self, a: Tile, b: Tile) -> None:
-        """Add a · bᵀ."""
+    def wait(self, pending: int = 0) -> None:
+        """Let all but the latest `pending` products finish, of this tile and of others. Most finish at once."""
+
+    def add_product(self, a: Tile, b: Tile, *, afresh: bool = False) -> None:
+        """Add a · bᵀ; to zero, if `afresh`."""
         atom = self._atom
+        for register in self.registers if afresh else ():
+            register.set(0)
         grids = self._grid.rows_only(), self._grid.transposed().rows_only()
         for k in loop(0, a.columns, atom.depth, name="k", unroll=self._unroll):
             a_fragments, b_fragments = (
@@ -85,11 +99,15 @@ class RegisterTile:
     def store_rows(self, tile: Tile, first_row: Int, row_count: int) -> None:
         """Write `row_count` rows, from `first_row` on, to the top of `tile`."""
         lane_row, lane_column = self.layout.lane_offset(thread_id())
-        by_row: dict[int, list[tuple[int, Variable]]] = {}
-        for (row, column), register in zip(self.layout.register_offsets(), self.registers, strict=True):
-            by_row.setdefault(row, []).append((column, register))
-        for row, registers in by_row.items():
+        by_row: dict[int, list[tuple[int, Value]]] = {}
+        # Scalars that are neighbours in a row are stored as one.
+        joined = 2 if self.layout.width == 1 and self.layout.elements[0] == (2, 0, 1) else 1
+        layout = replace(self.layout, width=self.layout.width * joined)
+        for position, (row, column) in enumerate(layout.register_offsets()):
+            registers = self.registers[position * joined : (position + 1) * joined]
+            by_row.setdefault(row, []).append((column, vector([register.get() for register in registers])))
+        for row, values in by_row.items():
             target = lane_row + row - first_row
             with when((target >= 0) & (target < row_count)):
-                for column, register in registers:
-                    tile.store(target, lane_column + column, register.get(), self.layout)
+                for column, value in values:
+                    tile.store(target, lane_column + column, value, layout)

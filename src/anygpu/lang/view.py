@@ -49,11 +49,14 @@ class Axis(NamedTuple):
             yield Run([], start, stop, 0)
             return
         last = self.inner[-1]
-        for run in loop(last.divide(start)[0], last.divide(stop + (last.value - 1))[0], name="run"):
-            base = run * last.value
-            yield Run(
-                split_index(run, self.inner[:-1]), maximum(start - base, 0), minimum(stop - base, last.value), base
-            )
+        # Nested loops, so that the compiler can hoist what the slower digits decide.
+        slower = Axis(self.size, self.inner[:-1])
+        for outer in slower.runs(last.divide(start)[0], last.divide(stop + (last.value - 1))[0]):
+            for digit in loop(outer.first, outer.stop, name="digit"):
+                base = (digit + outer.base) * last.value
+                yield Run(
+                    [*outer.outer_digits, digit], maximum(start - base, 0), minimum(stop - base, last.value), base
+                )
 
 
 def moved(position: Position, by: Position) -> Position:
@@ -91,6 +94,8 @@ class View(NamedTuple):
     depth_is_fast: bool
     #: That many neighbours can be read as one aligned vector, which exists whole or not at all.
     alignment: int
+    #: Further pieces of each element, at the same addresses in other memory.
+    more_planes: tuple[Pointer, ...] = ()
 
     def of_batch(self, index: Int) -> View:
         return self._replace(origin=moved(self.origin, self.batch.offset(index)))

@@ -12,7 +12,7 @@ import pyopencl as cl
 
 from anygpu.lang.capabilities import Capabilities, Identity
 from anygpu.runtime import pocl
-from anygpu.runtime.instructions import builtin_instructions, nvidia_instructions
+from anygpu.runtime.instructions import builtin_instructions, matrix_speedup, nvidia_instructions
 
 Kind = Literal["discrete GPU", "integrated GPU", "accelerator", "CPU"]
 #: From the most to the least preferred.
@@ -45,11 +45,12 @@ def nvidia_local_bytes(generation: tuple[int, int]) -> int:
 
 def _capabilities(device: cl.Device, kind: Kind) -> Capabilities:
     extensions = device.extensions.split()
-    instructions = builtin_instructions(device)
+    instructions, chip = builtin_instructions(device), device.name.partition(":")[0]
     local_bytes, buffer_bytes = device.local_mem_size, device.max_mem_alloc_size
     if "cl_nv_device_attribute_query" in extensions:
         generation = device.compute_capability_major_nv, device.compute_capability_minor_nv
         instructions = nvidia_instructions(generation, device.name)
+        chip = "sm_{}{}".format(*generation)
         # Only on Hopper have larger arrays been run.
         if generation == (9, 0):
             local_bytes = nvidia_local_bytes(generation)
@@ -69,6 +70,8 @@ def _capabilities(device: cl.Device, kind: Kind) -> Capabilities:
         instructions=instructions,
         needs_self_test=bool(instructions),
         identity=Identity(device.name.strip(), f"{device.platform.name.strip()} {device.driver_version.strip()}"),
+        matrix_speedup=matrix_speedup(instructions, chip),
+        compensates=matrix_speedup(instructions, chip) >= 8,
     )
 
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import atexit
 import ctypes
+import mmap
 import os
 import signal
 import threading
@@ -98,6 +99,9 @@ class Device:
         self.allocator = Allocator(self._create_buffer, self.capabilities.buffer_bytes, self.capabilities.memory_bytes)
         #: Where kernels report a fault, as three int64.
         self.fault = Allocator(self._create_buffer, 1024, 1024).allocate(24)
+        #: Where float32 products count their blocks by the way that each took, as three uint32.
+        self.tally = Allocator(self._create_buffer, 1024, 1024).allocate(12)
+        self.write(self.tally, 0, np.zeros(3, np.uint32))
         self._may_have_faulted = False
         self._clear_fault()
         atexit.register(self._finish_at_exit)
@@ -123,7 +127,9 @@ class Device:
             flags |= cl.mem_flags.ALLOC_HOST_PTR
         try:
             buffer = cl.Buffer(self._context, flags, size)
-            if self.description.kind != "CPU":
+            if self.description.kind == "CPU":
+                self._prefer_huge_pages(buffer)
+            else:
                 # GPU drivers allocate at first use, which must be here for a refusal to count as out of memory.
                 # Buffers just dropped are freed only once the work queued on them is done.
                 self._queue.finish()
@@ -131,6 +137,14 @@ class Device:
         except cl.Error as error:
             raise MemoryError from error
         return buffer
+
+    def _prefer_huge_pages(self, buffer: cl.Buffer) -> None:
+        """Many Linux systems give them only on request, and without them large tensors overrun the TLB."""
+        if hasattr(mmap, "MADV_HUGEPAGE"):
+            host, _ = cl.enqueue_map_buffer(self._queue, buffer, cl.map_flags.READ, 0, buffer.size, np.uint8)
+            with host.base:
+                start = host.ctypes.data & -mmap.PAGESIZE
+                ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(buffer.size), mmap.MADV_HUGEPAGE)
 
     def launch(
         self, launches: list[Launch], frame: list[Any], reports_faults: bool = False, brief: bool = False

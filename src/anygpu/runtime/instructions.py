@@ -18,6 +18,9 @@ def _in_half_precision(instruction: str) -> frozenset[str]:
 
 
 def nvidia_instructions(generation: tuple[int, int], name: str = "") -> frozenset[str]:
+    if generation == (9, 0):
+        # Later chips do not have it.
+        return nvidia_instructions((8, 0)) | _in_half_precision("wgmma")
     if generation >= (8, 0):
         return _in_half_precision("mma.m16n8k16") | {"mma.m16n8k8.tfloat32", "ldmatrix", "cp.async"}
     if generation == (7, 5):
@@ -43,6 +46,14 @@ def amd_instructions(target: str, wave_size: int) -> frozenset[str]:
 
 def intel_instructions(smallest_subgroup: int) -> frozenset[str]:
     return _in_half_precision(f"dpas.8x{smallest_subgroup}x16") if smallest_subgroup in (8, 16) else frozenset()
+
+
+def matrix_speedup(instructions: frozenset[str], chip: str) -> int:
+    """By the vendors' data sheets, with float32 sums. `chip` is like sm_80 or gfx942; consumer chips have the least."""
+    if any(name.startswith("dpas") for name in instructions):
+        return 8
+    known = {"sm_70": 8, "sm_75": 4, "sm_80": 16, "sm_90": 15, "sm_100": 15, "gfx908": 4, "gfx90a": 4, "gfx942": 8}
+    return known.get(chip, 2) if instructions else 1
 
 
 def query_words(device: cl.Device, parameter: int) -> list[int]:

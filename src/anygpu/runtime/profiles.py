@@ -27,6 +27,9 @@ _LIMITS: dict[str, Callable[[Capabilities], Capabilities]] = {
     "volta": _emulating(nvidia_instructions((7, 0))),
     "turing": _emulating(nvidia_instructions((7, 5))),
     "ampere": _emulating(nvidia_instructions((8, 0))),
+    "hopper": lambda real: replace(
+        _emulating(nvidia_instructions((9, 0)))(real), local_bytes=128 << 10, argument_bytes=4096, compensates=True
+    ),
     "rdna3": _emulating(amd_instructions("gfx1100", 32)),
     "rdna4": _emulating(amd_instructions("gfx1201", 32)),
     "cdna1": _emulating(amd_instructions("gfx908", 64)),

@@ -2,16 +2,24 @@
 
 from __future__ import annotations
 
+import re
 import threading
 from collections.abc import Hashable
+from typing import cast
 
 import pyopencl as cl
 from pyopencl._cl import _Program
 
+from anygpu.lang.atoms.hopper import HIDDEN
 from anygpu.lang.kernel import KernelCall
 from anygpu.runtime import cache, pocl
 from anygpu.runtime.description import Description
 from anygpu.runtime.errors import BuildError
+
+
+def reveal_hopper_instructions(ptx: bytes) -> bytes:
+    """NVIDIA's binaries are PTX text, so a target that no build option selects can be written in."""
+    return re.sub(rb"\.target sm_90\b", b".target sm_90a", ptx).replace(HIDDEN.encode(), b"")
 
 
 class Programs:
@@ -54,7 +62,11 @@ class Programs:
                 return program
         program = self._build(_Program(self._context, source))
         self.compiled += 1
-        cache.write("programs", key, program.get_info(cl.program_info.BINARIES)[0])
+        binary = cast(list[bytes], program.get_info(cl.program_info.BINARIES))[0]
+        if HIDDEN in source:
+            binary = reveal_hopper_instructions(binary)
+            program = self._from_binary(binary)
+        cache.write("programs", key, binary)
         return program
 
     def _from_binary(self, binary: bytes) -> _Program:

@@ -22,6 +22,8 @@ from anygpu.runtime import children
 #: It builds products as the compiler does, so it lives a layer above.
 CHILD = "anygpu.compiler.examination"
 ANSWER_MARK = "anygpu answers: "
+#: Proven like an instruction, since it needs more of the matrix units than a plain product does.
+COMPENSATION = "float32 in pieces"
 _START_SECONDS = 120
 #: The statuses after SIGINT, SIGKILL and SIGTERM, which come from a user or from a system short of memory.
 _STOPPED_FROM_OUTSIDE = (-2, -9, -15)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import cast
 
 from anygpu.kernels.cpu_schedule import CpuSchedule
@@ -39,15 +40,16 @@ def choose(shape: Shape, dtype: DType, capabilities: Capabilities) -> tuple[Sche
 
 
 def default(shape: Shape, dtype: DType, capabilities: Capabilities) -> tuple[Schedule, Blocks]:
-    on_gpu = capabilities.parallel_groups
-    schedule = _gpu_default(shape, dtype, capabilities) if on_gpu else cpu_schedule(dtype, capabilities)
-    return schedule, blocks_for(schedule, shape, capabilities)
+    if capabilities.parallel_groups:
+        return best_fitting(gpu_schedules(dtype, capabilities), shape, capabilities)
+    schedule = cpu_schedule(dtype, capabilities)
+    return schedule, _cpu_blocks(schedule, shape, capabilities)
 
 
 def blocks_for(schedule: Schedule, shape: Shape, capabilities: Capabilities) -> Blocks:
     if isinstance(schedule, CpuSchedule):
         return _cpu_blocks(schedule, shape, capabilities)
-    return _gpu_blocks(cast(GpuSchedule, schedule), shape, capabilities)
+    return best_fitting([cast(GpuSchedule, schedule)], shape, capabilities)[1]
 
 
 def _cpu_blocks(schedule: CpuSchedule, shape: Shape, capabilities: Capabilities) -> Blocks:
@@ -87,21 +89,25 @@ def gpu_schedules(dtype: DType, capabilities: Capabilities) -> list[GpuSchedule]
     return [tier[0] for tier in fitting if tier]
 
 
-def _most_splits(shape: Shape) -> int:
-    return shape.depth // _SHORTEST_SPLIT if shape.depth >= 4 * _SHORTEST_SPLIT else 1
+def best_fitting(
+    schedules: Sequence[GpuSchedule], shape: Shape, capabilities: Capabilities
+) -> tuple[GpuSchedule, Blocks]:
+    """The schedule and the split of the depth under which the busiest compute unit finishes first."""
+    units = capabilities.compute_units
+    most_splits = shape.depth // _SHORTEST_SPLIT if shape.depth >= 2 * _SHORTEST_SPLIT else 1
+    # Loading and writing weigh more beside matrix units than beside FMA.
+    weight = 1 if schedules[0].atom.depth == 1 else 4 // schedules[0].planes
 
+    def cost(option: tuple[GpuSchedule, Blocks]) -> float:
+        blocks = option[1]
+        area, splits = blocks.rows * blocks.columns, blocks.splits(shape)
+        block = (area + 16 * weight * (blocks.rows + blocks.columns)) * (blocks.depth + 32 * weight)
+        adding = 64 * weight * splits * math.prod(shape[:3]) / units + weight * (1 << 21) if splits > 1 else 0
+        return _ceil(blocks.groups(shape), units) * block + adding
 
-def _gpu_default(shape: Shape, dtype: DType, capabilities: Capabilities) -> GpuSchedule:
-    for schedule in gpu_schedules(dtype, capabilities):
-        blocks = Blocks(*schedule.shape, shape.depth)
-        fills_blocks = 2 * shape.rows > blocks.rows and 2 * shape.columns > blocks.columns
-        if fills_blocks and 4 * blocks.groups(shape) * _most_splits(shape) >= 3 * capabilities.compute_units:
-            break
-    return schedule
-
-
-def _gpu_blocks(schedule: GpuSchedule, shape: Shape, capabilities: Capabilities) -> Blocks:
-    blocks, units = Blocks(*schedule.shape, shape.depth), capabilities.compute_units
-    groups = blocks.groups(shape)
-    splits = min(_most_splits(shape), 2 * units // groups) if 4 * groups < 3 * units else 1
-    return blocks._replace(depth=_share(shape.depth, splits, schedule.depth))
+    options = []
+    for schedule in schedules:
+        whole = Blocks(*schedule.shape, shape.depth)
+        counts = {1, *(min(most_splits, waves * units // whole.groups(shape)) for waves in (1, 2, 3, 4))} - {0}
+        options += [(schedule, whole._replace(depth=_share(shape.depth, n, schedule.depth))) for n in sorted(counts)]
+    return min(options, key=cost)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from anygpu.lang.capabilities import Capabilities
 from anygpu.runtime import cache
-from anygpu.tuning.examiner import Examiner, Fault, Prove, Unable
+from anygpu.tuning.examiner import COMPENSATION, Examiner, Fault, Prove, Unable
 
 _CACHE = "self-tests"
 PATIENCE_SECONDS = 60
@@ -29,8 +29,17 @@ def proven(capabilities: Capabilities) -> Capabilities:
     with _lock:
         if capabilities not in _proven:
             working = _working_instructions(capabilities)
-            _proven[capabilities] = replace(capabilities, instructions=working, needs_self_test=False)
+            _proven[capabilities] = replace(
+                capabilities,
+                instructions=working - {COMPENSATION},
+                compensates=COMPENSATION in working,
+                needs_self_test=False,
+            )
         return _proven[capabilities]
+
+
+def _paths(capabilities: Capabilities) -> list[str]:
+    return sorted(capabilities.instructions) + [COMPENSATION] * capabilities.compensates
 
 
 def _working_instructions(capabilities: Capabilities) -> frozenset[str]:
@@ -50,7 +59,7 @@ def _working_instructions(capabilities: Capabilities) -> frozenset[str]:
             "; ".join(f"{instruction} {fault}" for instruction, fault in faults.items()),
             cache.directory() / _CACHE,
         )
-    return capabilities.instructions - faults.keys()
+    return frozenset(_paths(capabilities)) - faults.keys()
 
 
 def _kernels_digest() -> str:
@@ -61,7 +70,7 @@ def _kernels_digest() -> str:
 
 
 def _faults(capabilities: Capabilities) -> dict[str, str]:
-    instructions = sorted(capabilities.instructions)
+    instructions = _paths(capabilities)
     key = repr([_kernels_digest(), capabilities.identity, instructions])
     if stored := cache.read(_CACHE, key):
         return json.loads(stored)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from anygpu.kernels.cpu_schedule import CpuSchedule
 from anygpu.kernels.gpu_schedule import GpuSchedule
-from anygpu.lang.atoms import amd, intel, nvidia
+from anygpu.lang.atoms import amd, hopper, intel, nvidia
 from anygpu.lang.atoms.atom import Atom, fma
 from anygpu.lang.capabilities import Capabilities
 from anygpu.lang.dtypes import DType, bfloat16, float16, float32, tfloat32
@@ -69,6 +69,18 @@ _RDNA = [[Tiling((4, 2), (2, 4), 32), Tiling((4, 2), (2, 4), 16)], [Tiling((2, 2
 _CDNA = [[Tiling((2, 2), (4, 4), 32), Tiling((2, 2), (4, 4), 16)], [Tiling((2, 2), (2, 2), 32)]]
 _INSTRUCTIONS = [
     _Instruction(
+        hopper.wgmma,
+        _HALVES,
+        [
+            [Tiling((2, 1), (1, 4), 64, 4)],
+            [Tiling((2, 1), (1, 2), 64, 3)],
+            [Tiling((1, 1), (1, 2), 64, 4)],
+            [Tiling((2, 1), (1, 1), 64, 4)],
+            [Tiling((1, 1), (1, 1), 64, 4)],
+        ],
+        asynchronous=True,
+    ),
+    _Instruction(
         nvidia.mma_m16n8k16,
         _HALVES,
         [
@@ -108,6 +120,8 @@ def matrix_unit(dtype: DType, capabilities: Capabilities) -> Unit | None:
             copy = nvidia.AsyncCopy(emulated) if instruction.asynchronous else None
             # Each twin has two barriers, and PoCL's compile time grows steeply with their number.
             tiny = Tiling((2, 2), (1, 2), 2 * atom.depth, 3 if copy else 2)
+            if isinstance(atom, hopper.WarpgroupAtom):
+                tiny = Tiling((2, 1), (1, 2), 64, 3)
             return Unit(atom, [[tiny]] if emulated else instruction.tiers, copy)
     return None
 

@@ -5,6 +5,7 @@ A transposed convolution is the gradient of a plain one with respect to its inpu
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -14,13 +15,16 @@ from typing import Any
 import torch
 
 from anygpu.backend.library import aten
-from anygpu.backend.lowerings.products import operand, store
+from anygpu.backend.lowerings.products import multiply, store
 from anygpu.backend.lowerings.table import Call, lowers, require
 from anygpu.compiler.combines import SUM
 from anygpu.compiler.expressions import Apply, Expr, cast
 from anygpu.compiler.graph import Node
-from anygpu.compiler.index import Affine, Index, Var, dense_strides, in_memory_order, index_of, variables
-from anygpu.compiler.steps import Operand, Store
+from anygpu.compiler.index import Affine, Index, Var, dense_strides, index_of, variables
+from anygpu.compiler.packing import Factor
+from anygpu.compiler.steps import Axes, Store
+
+_factor = functools.partial(Factor, channel=1)
 
 
 @dataclass
@@ -64,28 +68,26 @@ class _Convolution:
         return self._input_index([place * stride + tap * gap - padding for place, tap, stride, gap, padding in along])
 
     def _product(
-        self, a: Operand, b: Operand, axes: Sequence[Sequence[Var]], result: Node, index: Index, bias: Node | None
+        self, a: Factor, b: Factor, axes: Sequence[Sequence[Var]], result: Node, index: Index, bias: Node | None
     ) -> None:
         def finish(sums: Expr) -> Store:
             value = Apply(SUM.function, sums.dtype, sums, cast(bias.at(index[1:2]), sums.dtype)) if bias else sums
             return store(result, index, value)
 
-        rows, columns, depth = axes
-        # The summed axis follows the activations' memory, since they are the larger operand.
-        depth = depth if any(variable.extent == 0 for variable in depth) else in_memory_order(depth, b.address)
-        result.graph.product(a, b, batch=[self.group], rows=rows, columns=columns, depth=depth, finish=finish)
+        rows, columns, depth = map(tuple, axes)
+        multiply(a, b, Axes((self.group,), rows, columns, depth), finish)
 
     def compute_output(self, bias: Node | None = None) -> None:
         places, taps = variables(self.output.shape[2:]), variables(self.weight.shape[2:])
-        weights = operand(self.weight, self._weight_index(index_of(taps)))
-        windows = operand(self.input, self._window(places, taps), self.spatial)
+        weights = _factor(self.weight, self._weight_index(index_of(taps)))
+        windows = _factor(self.input, self._window(places, taps), self.spatial)
         axes = [self.outputs], [self.sample, *places], [self.inputs, *taps]
         self._product(weights, windows, axes, self.output, self._output_index(index_of(places)), bias)
 
     def compute_weight(self) -> None:
         places, taps = variables(self.output.shape[2:]), variables(self.weight.shape[2:])
-        outputs = operand(self.output, self._output_index(index_of(places)))
-        windows = operand(self.input, self._window(places, taps), self.spatial)
+        outputs = _factor(self.output, self._output_index(index_of(places)), self.spatial)
+        windows = _factor(self.input, self._window(places, taps), self.spatial)
         axes = [self.outputs], [self.inputs, *taps], [self.sample, *places]
         self._product(outputs, windows, axes, self.weight, self._weight_index(index_of(taps)), None)
 
@@ -110,16 +112,16 @@ class _Convolution:
                 taps.append(Affine.of(repeat) * period + first)
                 shift = (start + padding - first * gap) // stride
                 sources.append(Affine.of(step) - Affine.of(repeat) * (period * gap // stride) + shift)
-            weights = operand(self.weight, self._weight_index(taps))
-            outputs = operand(self.output, self._output_index(sources), self.spatial)
+            weights = _factor(self.weight, self._weight_index(taps))
+            outputs = _factor(self.output, self._output_index(sources), self.spatial)
             axes = [self.inputs], [self.sample, *steps], [self.outputs, *repeats]
             self._product(weights, outputs, axes, self.input, self._input_index(places), bias)
 
     def _compute_input_in_patches(self, bias: Node | None) -> None:
         """Where windows tile the input, one product serves all phases."""
         places, taps = variables(self.output.shape[2:]), variables(self.weight.shape[2:])
-        weights = operand(self.weight, self._weight_index(index_of(taps)))
-        outputs = operand(self.output, self._output_index(index_of(places)))
+        weights = _factor(self.weight, self._weight_index(index_of(taps)))
+        outputs = _factor(self.output, self._output_index(index_of(places)))
         axes = [self.inputs, *taps], [self.sample, *places], [self.outputs]
         self._product(weights, outputs, axes, self.input, self._window(places, taps), bias)
 

@@ -14,7 +14,7 @@ from anygpu.backend.lowerings.table import Call, Operand, lowers, require
 from anygpu.compiler import ordered
 from anygpu.compiler.combines import MAXIMUM, MINIMUM, PRODUCT, SUM
 from anygpu.compiler.expressions import Apply, Checked, Combine, Expr, both, masked
-from anygpu.compiler.graph import Node
+from anygpu.compiler.graph import EXPENSIVE, Node
 from anygpu.compiler.index import Affine, Index, Shape
 from anygpu.lang.dtypes import bool_, int32, int64
 from anygpu.lang.values import Value, where
@@ -40,14 +40,14 @@ def _with_a_dimension(x: Node) -> Node:
     return x if x.rank else x.graph.reindex(x, (1,), lambda index: ())
 
 
-def _select(call: Call, x: Node, shape: Shape, selection: Selection) -> Node:
+def _select(call: Call, x: Node, shape: Shape, selection: Selection, indices: Sequence[Node | None]) -> Node:
     call.graph.realize(x)
 
     def element(index: Index) -> Expr:
         source, mask = selection(index)
         return masked(x.at(source, mask), mask, 0)
 
-    result = Node(call.graph, shape, x.dtype, element, [x], cost=4)
+    result = Node(call.graph, shape, x.dtype, element, [x, *filter(None, indices)], cost=EXPENSIVE * len(indices))
     return result if shape == call.shape else call.graph.reindex(result, call.shape, lambda index: (Affine(),))
 
 
@@ -77,7 +77,7 @@ def _advanced(x: Node, indices: Sequence[Node | None], *, wraps: bool = True) ->
 @lowers(aten.index.Tensor, aten._unsafe_index.Tensor)
 def _index(call: Call, x: Node, indices: Sequence[Node | None], *, wraps: bool = True) -> Node:
     shape, _, selection = _advanced(x, indices, wraps=wraps)
-    return _select(call, x, shape, selection)
+    return _select(call, x, shape, selection, indices)
 
 
 @lowers(aten.index_select.default)
@@ -139,7 +139,7 @@ def _gather(call: Call, x: Node, dim: int, indices: Node, sparse_grad: bool = Fa
     if indices.size == 0:
         return call.empty(call.result)
     x, indices = _with_a_dimension(x), _with_a_dimension(indices)
-    return _select(call, x, indices.shape, _along(x, dim % x.rank, indices))
+    return _select(call, x, indices.shape, _along(x, dim % x.rank, indices), [indices])
 
 
 _COMBINES = {None: None, "add": SUM, "sum": SUM, "multiply": PRODUCT, "prod": PRODUCT, "amax": MAXIMUM, "amin": MINIMUM}

@@ -5,24 +5,28 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from anygpu.backend.library import aten
-from anygpu.backend.lowerings.table import Call, lowers, require
+from anygpu.backend.lowerings.table import PRECISION, Call, lowers, require
+from anygpu.backend.private import operators
 from anygpu.compiler import combines
 from anygpu.compiler.expressions import Apply, Constant, Expr, cast
 from anygpu.compiler.graph import Node
 from anygpu.compiler.index import Affine, index_of, variables
-from anygpu.compiler.steps import Operand, Store
-from anygpu.lang.dtypes import Number, bool_
-
-
-def operand(node: Node, index: Sequence[Affine], bounded: Sequence[int] = ()) -> Operand:
-    """`node[index]`, or zero where the index is out of range in a `bounded` dimension."""
-    placement = node.graph.realize(node)
-    return Operand(placement.storage, placement.address(index), tuple((index[dim], node.shape[dim]) for dim in bounded))
+from anygpu.compiler.packing import Factor
+from anygpu.compiler.products import Finish, add_product
+from anygpu.compiler.steps import Axes, Store
+from anygpu.lang.dtypes import Number, bool_, float32
 
 
 def store(result: Node, index: Sequence[Affine], value: Expr) -> Store:
-    target = operand(result, index)
-    return Store(target.storage, target.address, cast(value, result.dtype))
+    placement = result.graph.realize(result)
+    return Store(placement.storage, placement.address(index), cast(value, result.dtype))
+
+
+def multiply(a: Factor, b: Factor, axes: Axes, finish: Finish) -> None:
+    graph = a.node.graph
+    if a.node.dtype is float32 and graph.capabilities.instructions:
+        graph.shared[PRECISION] = operators.float32_precision()
+    add_product(a, b, axes, finish, graph.shared.get(PRECISION, "highest"))
 
 
 def _scaled(value: Expr, factor: Number) -> Expr:
@@ -47,8 +51,8 @@ def _product(call: Call, a: Node, b: Node, addend: Node | None = None, beta: Num
             value = Apply(combines.add, sums.dtype, value, _scaled(added, beta))
         return store(result, index, value)
 
-    left, right = operand(a, index_of((*batch, *rows, *depth))), operand(b, index_of((*batch, *depth, *columns)))
-    call.graph.product(left, right, batch=batch, rows=rows, columns=columns, depth=depth, finish=finish)
+    left, right = Factor(a, index_of((*batch, *rows, *depth))), Factor(b, index_of((*batch, *depth, *columns)))
+    multiply(left, right, Axes(batch, rows, columns, depth), finish)
     return result
 
 

@@ -18,6 +18,9 @@ from anygpu.lang.dtypes import DType, Number
 
 DTYPES: dict[torch.dtype, DType] = {getattr(torch, dtype.name): dtype for dtype in dtypes.ALL}
 
+#: The key in `Graph.shared` of the float32 precision that a graph was made for, if that mattered.
+PRECISION = "precision"
+
 Operand = Node | Number | Late
 
 

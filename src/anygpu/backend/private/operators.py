@@ -112,3 +112,9 @@ def version(tensor: torch.Tensor) -> int:
 def is_transformed() -> bool:
     """Whether `torch.func` is at work. It refuses gradients that `torch.library` registers."""
     return torch._C._are_functorch_transforms_active()
+
+
+def float32_precision() -> Any:
+    """What `torch.set_float32_matmul_precision` allows. The public getters are slow, or can raise."""
+    allowed = torch._C._get_fp32_precision_getter("mkldnn", "matmul")
+    return "high" if allowed == "tf32" else "medium" if allowed == "bf16" else "highest"

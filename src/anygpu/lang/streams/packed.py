@@ -30,8 +30,7 @@ def _load_along(view: View, position: Position, steps: Position, count: Value, w
         near &= is_below(coordinate + (width - 1) * step, limit + (width - 1) * step)
     address, stride = as_value(position[0]), steps[0]
     if isinstance(stride, int) and stride > 0:
-        parts = [view.pointer.load(address + part * width, width, valid=near) for part in range(stride)]
-        loaded = vector([part[::stride] for part in parts])
+        loaded = view.pointer.load_every(stride, address, width, valid=near)
     else:
         loaded = view.pointer.gather(where(exists & (lanes < count), address + lanes.to(address.dtype) * stride, 0))
     return where(exists, loaded, 0)

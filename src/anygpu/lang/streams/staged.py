@@ -6,8 +6,9 @@ test in the loop; the caller must discard those parts of the product.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import ClassVar
 
 from anygpu.lang.atoms.nvidia import AsyncCopy
 from anygpu.lang.control import Variable, barrier, group_size, loop, thread_id
@@ -31,6 +32,10 @@ class Staging:
     depth: int
     dtype: DType
     row_major: bool
+    planes: int = 1
+    #: Makes the planes from an operand that has only one.
+    split: Callable[[Value], list[Value]] | None = None
+    alignment: ClassVar[int] = 64
 
     @property
     def pitch(self) -> int:
@@ -38,11 +43,18 @@ class Staging:
         return (self.depth if self.row_major else self.rows) + VECTOR_BYTES // self.dtype.size
 
     @property
+    def plane_length(self) -> int:
+        return (self.rows if self.row_major else self.depth) * self.pitch
+
+    @property
     def byte_count(self) -> int:
-        return (self.rows if self.row_major else self.depth) * self.pitch * self.dtype.size
+        return self.planes * self.plane_length * self.dtype.size
 
     def tile(self, memory: Pointer) -> Tile:
-        return Tile(memory.view(self.dtype), self.depth, self.pitch, self.row_major)
+        return Tile(memory.view(self.dtype), self.depth, self.pitch, self.row_major, self.plane_length)
+
+    def publish(self) -> None:
+        """Runs in each lane between its writes and the barrier that hands them over."""
 
 
 def _copy_layout(view: View, staging: Staging) -> Layout:
@@ -72,14 +84,14 @@ class _Copier:
         self._layout = _copy_layout(view, staging)
         self._row, self._column = self._layout.lane_offset(thread_id())
         self._offsets = self._layout.register_offsets()
-        last_row = view.outer.axis.size - (1 if view.depth_is_fast else self._layout.width)
+        last_row = (view.outer.axis.size - 1) & -(1 if view.depth_is_fast else self._layout.width)
         self._row_positions = {
             row: moved(view.origin, view.outer.offset(minimum(first_row + self._row + row, last_row)))
             for row in dict.fromkeys(row for row, _ in self._offsets)
         }
         # Half precision travels as bits, since converting it at once would wait for the load.
         dtype = view.pointer.dtype
-        self._source = view.pointer.view(dtype.bits) if dtype.is_half else view.pointer
+        self._sources = [each.view(dtype.bits) if dtype.is_half else each for each in (view.pointer, *view.more_planes)]
 
     def _addresses(self, k: Int, stop: Value) -> Iterator[tuple[Int, Value]]:
         columns = {column: k + self._column + column for _, column in self._offsets}
@@ -89,56 +101,78 @@ class _Copier:
             position = moved(self._row_positions[row], offset)
             yield position[0], inside & self._view.exists(position)
 
-    def fetch(self, k: Int, stop: Value) -> list[Value]:
-        width = self._layout.width
-        return [self._source.load(at, width, aligned=True, valid=valid) for at, valid in self._addresses(k, stop)]
+    def fetch(self, k: Int, stop: Value) -> list[list[Value]]:
+        return [
+            [source.load(address, self._layout.width, aligned=True, valid=valid) for source in self._sources]
+            for address, valid in self._addresses(k, stop)
+        ]
 
-    def commit(self, registers: list[Value], tile: Tile) -> None:
-        mine = tile.at(self._row, self._column)
-        for (row, column), register in zip(self._offsets, registers, strict=True):
-            decodes = register.dtype is not self._staging.dtype
-            mine.store(
-                row, column, decode_half(register, self._view.pointer.dtype) if decodes else register, self._layout
-            )
+    def commit(self, fetched: list[list[Value]], tile: Tile) -> None:
+        for offset, planes in zip(self._offsets, fetched, strict=True):
+            if self._staging.split:
+                planes = self._staging.split(planes[0])
+            elif planes[0].dtype is not self._staging.dtype:
+                planes = [decode_half(planes[0], self._view.pointer.dtype)]
+            target = tile.beside((self._row, self._column), offset)
+            for number, register in enumerate(planes):
+                target.plane(number).store(0, 0, register, self._layout)
 
     def start(self, copy: AsyncCopy, k: Int, stop: Value, tile: Tile) -> None:
-        mine = tile.at(self._row, self._column)
         for offset, (address, valid) in zip(self._offsets, self._addresses(k, stop), strict=True):
-            copy.start(mine.at(*offset).pointer, self._source + address, valid)
+            target = tile.beside((self._row, self._column), offset)
+            for number, source in enumerate(self._sources):
+                copy.start(target.plane(number).pointer, source + address, valid)
 
 
 class _Stages:
+    """A ring of buffers, each with a slice of both operands."""
+
     def __init__(self, stagings: tuple[Staging, Staging], count: int) -> None:
         self._stagings = stagings
         self._stage_bytes = sum(staging.byte_count for staging in stagings)
-        self._memory = scratch(STAGES, uint8, count * self._stage_bytes)
+        self._ring_bytes = count * self._stage_bytes
+        self._memory = scratch(STAGES, uint8, self._ring_bytes, alignment=stagings[0].alignment)
+        self._current = Variable(0, "stage")
 
-    def __getitem__(self, stage: Int) -> tuple[Tile, Tile]:
+    def _start_of(self, ahead: int) -> Value:
+        start = self._current.get() + ahead * self._stage_bytes
+        return where(start >= self._ring_bytes, start - self._ring_bytes, start) if ahead else start
+
+    def __getitem__(self, ahead: int) -> tuple[Tile, Tile]:
         first, second = self._stagings
-        start = self._memory + stage * self._stage_bytes
+        start = self._memory + self._start_of(ahead)
         return first.tile(start), second.tile(start + first.byte_count)
+
+    def advance(self) -> None:
+        self._current.set(self._start_of(1))
+
+    def hand_over(self) -> None:
+        self._stagings[0].publish()
+        barrier()
 
 
 def buffered_stream(
-    a: View, b: View, rows: Span, columns: Span, depth: Span, *, stagings: tuple[Staging, Staging]
+    a: View, b: View, rows: Span, columns: Span, depth: Span, *, stagings: tuple[Staging, Staging], lag: int = 0
 ) -> Iterator[tuple[Tile, Tile]]:
-    """For any GPU: the next slice waits in registers while this one is multiplied, then fills the other buffer."""
+    """For any GPU: the next slice waits in registers while this one is multiplied, then fills the next buffer.
+
+    Tiles stay valid for `lag` more turns, for products that run in the background.
+    """
     copiers = _Copier(a, rows.start, stagings[0]), _Copier(b, columns.start, stagings[1])
-    stages, step = _Stages(stagings, 2), stagings[0].depth
+    stages, step = _Stages(stagings, 2 + lag), stagings[0].depth
 
-    def commit(fetched: list[list[Value]], stage: Int) -> None:
-        for copier, registers, tile in zip(copiers, fetched, stages[stage], strict=True):
+    def commit(fetched: list[list[list[Value]]]) -> None:
+        for copier, registers, tile in zip(copiers, fetched, stages[0], strict=True):
             copier.commit(registers, tile)
-        # Also keeps a fast lane from refilling the other buffer while a slow one still reads it.
-        barrier()
+        # Also keeps a fast lane from refilling a buffer while a slow one still reads it.
+        stages.hand_over()
 
-    commit([copier.fetch(*depth) for copier in copiers], 0)
-    current = Variable(0, "stage")
-    for k in loop(*depth, step, name="k"):
+    commit([copier.fetch(*depth) for copier in copiers])
+    for k in loop(*depth, step, name="k", unroll=1, never_empty=True):
         fetched = [copier.fetch(k + step, depth.stop) for copier in copiers]
-        yield stages[current.get()]
-        current.set(1 - current.get())
-        commit(fetched, current.get())
+        yield stages[0]
+        stages.advance()
+        commit(fetched)
 
 
 def asynchronous_stream(
@@ -151,26 +185,25 @@ def asynchronous_stream(
     stagings: tuple[Staging, Staging],
     stage_count: int,
     copy: AsyncCopy,
+    lag: int = 0,
 ) -> Iterator[tuple[Tile, Tile]]:
     """Several slices are on their way at once. Both views must come in whole vectors, staged as they lie."""
     copiers = _Copier(a, rows.start, stagings[0]), _Copier(b, columns.start, stagings[1])
-    stages, step = _Stages(stagings, stage_count), stagings[0].depth
+    stages, step, lead = _Stages(stagings, stage_count), stagings[0].depth, stage_count - 1 - lag
 
-    def start(k: Int, stage: Int) -> None:
-        for copier, tile in zip(copiers, stages[stage], strict=True):
-            copier.start(copy, k, depth.stop, tile)
+    def start(k: Int, ahead: int) -> None:
+        for copier, tile in zip(copiers, stages[ahead], strict=True):
+            copier.start(copy, k + ahead * step, depth.stop, tile)
         copy.commit()
 
-    for ahead in range(stage_count - 1):
-        start(depth.start + ahead * step, ahead)
-    current = Variable(0, "stage")
-    for k in loop(*depth, step, name="k"):
-        stage = current.get()
-        copy.wait(stage_count - 2)
+    for ahead in range(lead):
+        start(depth.start, ahead)
+    for k in loop(*depth, step, name="k", unroll=1, never_empty=True):
+        copy.wait(lead - 1)
         # Every lane's part of this slice has arrived, and every lane has left the stage that is refilled next.
-        barrier()
-        start(k + (stage_count - 1) * step, where(stage.equals(0), stage_count - 1, stage - 1))
-        yield stages[stage]
-        current.set(where(stage.equals(stage_count - 1), 0, stage + 1))
+        stages.hand_over()
+        start(k, lead)
+        yield stages[0]
+        stages.advance()
     copy.wait(0)
     barrier()
