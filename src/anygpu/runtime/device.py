@@ -141,7 +141,10 @@ class Device:
     def _prefer_huge_pages(self, buffer: cl.Buffer) -> None:
         """Many Linux systems give them only on request, and without them large tensors overrun the TLB."""
         if hasattr(mmap, "MADV_HUGEPAGE"):
-            host, _ = cl.enqueue_map_buffer(self._queue, buffer, cl.map_flags.READ, 0, buffer.size, np.uint8)
+            mapped: Any = cl.enqueue_map_buffer(
+                self._queue, buffer, cl.map_flags.READ, 0, (buffer.size,), np.dtype("B")
+            )
+            host = mapped[0]
             with host.base:
                 start = host.ctypes.data & -mmap.PAGESIZE
                 ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(buffer.size), mmap.MADV_HUGEPAGE)
