@@ -141,8 +141,9 @@ def cpu_schedule(dtype: DType, capabilities: Capabilities) -> CpuSchedule:
     size = dtype.computed_as.size
     # AVX-512 has 32 vector registers, and narrower units have 16.
     register_rows = 8 if capabilities.vector_bytes == 64 else 6
-    rows, columns, depth = (384, 1024 // size, 256) if capabilities.private_bytes >> 20 else (96, 512 // size, 256)
-    return CpuSchedule(capabilities.vector_bytes // size, register_rows, 2, rows * 4 // size, columns, depth)
+    rows, columns, depth = (2048 // size, 1024 // size, 192) if capabilities.private_bytes >> 20 else (384 // size, 512 // size, 256)
+    rows = -(-rows // register_rows) * register_rows
+    return CpuSchedule(capabilities.vector_bytes // size, register_rows, 2, rows, columns, depth)
 
 
 def fits(schedule: GpuSchedule, capabilities: Capabilities) -> bool:
