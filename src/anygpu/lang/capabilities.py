@@ -23,6 +23,8 @@ class Capabilities:
     parallel_groups: bool = True
     #: The size of a CPU's vector registers.
     vector_bytes: int = 16
+    #: Whether a GPU's work-item has only about 128 registers of 32 bits, and not about 256.
+    few_registers: bool = False
     group_size: int = 256
     local_bytes: int = 32 << 10
     private_bytes: int = 4 << 10

@@ -17,6 +17,7 @@ from anygpu.runtime.instructions import builtin_instructions, matrix_speedup, nv
 Kind = Literal["discrete GPU", "integrated GPU", "accelerator", "CPU"]
 #: From the most to the least preferred.
 KINDS: tuple[Kind, ...] = ("discrete GPU", "integrated GPU", "accelerator", "CPU")
+_INTEL = 0x8086
 
 
 @dataclass(frozen=True)
@@ -39,8 +40,11 @@ def _kind(device: cl.Device) -> Kind:
 
 
 def nvidia_local_bytes(generation: tuple[int, int]) -> int:
-    """The driver reports 48 KB, but static arrays can take all that CUDA's programming guide gives a block."""
-    return {(8, 0): 163, (8, 6): 99, (8, 9): 99, (9, 0): 227}.get(generation, 48) << 10
+    """The driver reports 48 KB. On Hopper, static arrays can take all that CUDA's programming guide gives a block.
+
+    No other chip is known to allow that through OpenCL.
+    """
+    return (227 if generation == (9, 0) else 48) << 10
 
 
 def _capabilities(device: cl.Device, kind: Kind) -> Capabilities:
@@ -51,15 +55,14 @@ def _capabilities(device: cl.Device, kind: Kind) -> Capabilities:
         generation = device.compute_capability_major_nv, device.compute_capability_minor_nv
         instructions = nvidia_instructions(generation, device.name)
         chip = "sm_{}{}".format(*generation)
-        # Only on Hopper have larger arrays been run.
-        if generation == (9, 0):
-            local_bytes = nvidia_local_bytes(generation)
+        local_bytes = nvidia_local_bytes(generation) if generation >= (7, 0) else local_bytes
     # Worker threads get 2 MB of stack or more on Linux, and as little as 512 KB elsewhere.
     stack_bytes = (1536 if sys.platform == "linux" else 384) << 10
     return Capabilities(
         compute_units=device.max_compute_units,
         parallel_groups=kind != "CPU",
         vector_bytes=min(64, max(16, 4 * device.native_vector_width_float)),
+        few_registers=kind != "CPU" and device.vendor_id == _INTEL,
         group_size=device.max_work_group_size,
         local_bytes=local_bytes,
         private_bytes=stack_bytes if kind == "CPU" else Capabilities.private_bytes,

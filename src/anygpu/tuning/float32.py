@@ -26,7 +26,7 @@ TILINGS = {
     "mma.m16n8k8": [Tiling((2, 2), (2, 4), 32)],
     "mma.m8n8k4": [Tiling((2, 2), (2, 2), 32)],
     "mfma.16x16x16": [Tiling((2, 2), (2, 2), 32)],
-    "dpas.8x8x16": [Tiling((4, 4), (2, 2), 32)],
+    "dpas.8x8x16": [Tiling((4, 8), (2, 1), 32)],
     "dpas.8x16x16": [Tiling((4, 4), (2, 1), 32)],
 }
 _EMULATED_WARPGROUP = Tiling((1, 1), (1, 1), 32, 3)

@@ -65,6 +65,8 @@ class _Instruction(NamedTuple):
 
 _HALVES = float16, bfloat16
 _PLAIN = [[Tiling((16, 16), (2, 2), 16), Tiling((16, 16), (2, 2), 8)], [Tiling((16, 16), (1, 1), 16)]]
+#: The next slice waits in registers, so a shallower one needs fewer.
+_PLAIN_IN_FEW_REGISTERS = [[Tiling((16, 16), (2, 2), 8)], _PLAIN[1]]
 _RDNA = [[Tiling((4, 2), (2, 4), 32), Tiling((4, 2), (2, 4), 16)], [Tiling((2, 2), (2, 2), 32)]]
 _CDNA = [[Tiling((2, 2), (4, 4), 32), Tiling((2, 2), (4, 4), 16)], [Tiling((2, 2), (2, 2), 32)]]
 _INSTRUCTIONS = [
@@ -134,14 +136,17 @@ def served_as(dtype: DType, capabilities: Capabilities) -> DType:
 def unit_for(dtype: DType, capabilities: Capabilities) -> Unit:
     dtype = served_as(dtype, capabilities)
     width = 16 // dtype.computed_as.size
-    return matrix_unit(dtype, capabilities) or Unit(fma(dtype.computed_as, width, width), _PLAIN)
+    tiers = _PLAIN_IN_FEW_REGISTERS if capabilities.few_registers else _PLAIN
+    return matrix_unit(dtype, capabilities) or Unit(fma(dtype.computed_as, width, width), tiers)
 
 
 def cpu_schedule(dtype: DType, capabilities: Capabilities) -> CpuSchedule:
     size = dtype.computed_as.size
     # AVX-512 has 32 vector registers, and narrower units have 16.
     register_rows = 8 if capabilities.vector_bytes == 64 else 6
-    rows, columns, depth = (2048 // size, 1024 // size, 192) if capabilities.private_bytes >> 20 else (384 // size, 512 // size, 256)
+    rows, columns, depth = (
+        (2048 // size, 1024 // size, 192) if capabilities.private_bytes >> 20 else (384 // size, 512 // size, 256)
+    )
     rows = -(-rows // register_rows) * register_rows
     return CpuSchedule(capabilities.vector_bytes // size, register_rows, 2, rows, columns, depth)
 
