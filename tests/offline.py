@@ -42,6 +42,15 @@ def meta(*shape, dtype=torch.float32):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
+def matmul(dtype):
+    return torch.ops.aten.mm.default, meta(4096, 4096, dtype=dtype), meta(4096, 4096, dtype=dtype).t()
+
+
+def convolution(dtype):
+    images, weights = meta(128, 128, 28, 28, dtype=dtype), meta(128, 128, 3, 3, dtype=dtype)
+    return torch.ops.aten.convolution.default, images, weights, None, [1, 1], [1, 1], [1, 1], False, [0, 0], 1
+
+
 def calls(capabilities, op, *args):
     """The kernel calls of an operator on meta tensors."""
     tracer = Tracer(Graph(capabilities))
@@ -59,6 +68,12 @@ def calls(capabilities, op, *args):
 
 def sources(capabilities, op, *args):
     return [call.source(capabilities) for call in calls(capabilities, op, *args)]
+
+
+def product_source(capabilities, op, *args):
+    """Without the kernels that pack its operands."""
+    (call,) = (call for call in calls(capabilities, op, *args) if call.name.endswith("matmul_kernel"))
+    return call.source(capabilities)
 
 
 def _run(*command, cwd=None, env=None):
@@ -94,18 +109,31 @@ def ptx(source, architecture):
         return _clang(source, folder, "nvptx64--nvidiacl.bc", *target)
 
 
-def ptxas_spills(assembly, architecture):
-    """Bytes spilled or kept on the stack."""
+def ptxas_report(assembly, architecture):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.ptx").write_text(assembly)
-        report = _run("ptxas", "-v", f"-arch={architecture}", "kernel.ptx", "-o", "kernel.cubin", cwd=folder)
-    return sum(map(int, re.findall(r"(\d+) bytes (?:spill|stack)", report)))
+        return _run("ptxas", "-v", f"-arch={architecture}", "kernel.ptx", "-o", "kernel.cubin", cwd=folder)
+
+
+def spilled_bytes(report):
+    """Those spilled or kept on the stack, by ptxas's report."""
+    counts = re.findall(r"(\d+) bytes (?:spill|stack)", report)
+    assert counts, report
+    return sum(map(int, counts))
+
+
+def ptxas_spills(assembly, architecture):
+    return spilled_bytes(ptxas_report(assembly, architecture))
 
 
 def amd_assembly(source, architecture):
     with tempfile.TemporaryDirectory() as folder:
         target = "-target", "amdgcn-amd-amdhsa", f"-mcpu={architecture}", "-nogpulib"
         return _clang(source, folder, "amdgcn--amdhsa.bc", *target)
+
+
+def amd_spills(assembly):
+    return max(map(int, re.findall(r"(?:vgpr_spill_count|private_segment_fixed_size): +(\d+)", assembly)))
 
 
 def intel_report(source, architecture):

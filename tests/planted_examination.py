@@ -8,13 +8,17 @@ import threading
 from dataclasses import replace
 
 from anygpu.compiler import examination
+from anygpu.kernels import compensated
 from anygpu.lang.atoms import amd
 from anygpu.lang.layout import Factor
+from anygpu.lang.values import where
 from anygpu.tuning import tilings
+from anygpu.tuning.examiner import COMPENSATION
 
 #: From an instruction or a candidate to "wrong", "truncates", "crash", "stopped", "hang", or the speedup that it shows.
+#: Compensation can be "flushes".
 PLANTED = json.loads(os.environ.get("PLANTED", "{}"))
-real_unit, real_race = tilings.matrix_unit, examination.race
+real_unit, real_race, real_low_piece = tilings.matrix_unit, examination.race, compensated.low_piece
 
 
 def misbehave(how):
@@ -46,6 +50,12 @@ def truncating(atom, a, b, c):
     amd.amd_twins.multiply = multiply
 
 
+def flushed_low_piece(x, tie_direction):
+    """As matrix units would see it that take float16's subnormals for zero."""
+    piece = real_low_piece(x, tie_direction)
+    return where(compensated.magnitude(piece) < 2.0**-14, 0, piece)
+
+
 def race(device, question):
     """No clock decides: a wrong candidate is the fastest, as one that skips work would be."""
     how = PLANTED.get(question.candidate, 0.5)
@@ -58,4 +68,6 @@ def race(device, question):
 
 if __name__ == "__main__":
     tilings.matrix_unit, examination.race = matrix_unit, race
+    if PLANTED.get(COMPENSATION) == "flushes":
+        compensated.low_piece = flushed_low_piece
     examination.serve()

@@ -98,7 +98,7 @@ def test_amd_compiles(source_for, target, dtype, instruction):
     source = source_for(dtype, replace(GENERIC, instructions=instructions, local_bytes=64 << 10))
     assembly = offline.amd_assembly(source, target)
     assert instruction in assembly
-    assert set(re.findall(r"(?:vgpr_spill_count|private_segment_fixed_size): +(\d+)", assembly)) == {"0"}
+    assert offline.amd_spills(assembly) == 0
 
 
 @pytest.mark.parametrize(

@@ -67,6 +67,16 @@ check(lambda x, w: F.conv2d(x, w, padding=1), r(1, 2, 5, 3), r(3, 2, 3, 3), tole
     assert run_under_oclgrind(source, profile) == []
 
 
+@pytest.mark.slow
+def test_hoppers_schedules():
+    source = """
+check(torch.mm, torch.randn(8, 72).bfloat16(), torch.randn(72, 16).bfloat16(), tolerance=2e-2)
+check(torch.mm, torch.randn(8, 128), torch.randn(128, 16))
+assert torch.anygpu.float32_stats()["two_pieces"] == 1
+"""
+    assert run_under_oclgrind(source, "hopper") == []
+
+
 def test_a_missing_barrier_would_be_found():
     source = """
 from anygpu.lang.streams import staged

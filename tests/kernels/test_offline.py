@@ -1,6 +1,5 @@
 """The real GPU sources build with each vendor's compiler, keep to registers, and hold the instructions they should."""
 
-import re
 from dataclasses import replace
 
 import offline
@@ -11,11 +10,8 @@ from offline import GENERIC, meta, nvidia
 aten = torch.ops.aten
 
 OPERATORS = {
-    "matmul": (aten.mm.default, meta(4096, 4096), meta(4096, 4096).t()),
-    "convolution": (
-        aten.convolution.default,
-        *(meta(128, 128, 28, 28), meta(128, 128, 3, 3), None, [1, 1], [1, 1], [1, 1], False, [0, 0], 1),
-    ),
+    "matmul": offline.matmul(torch.float32),
+    "convolution": offline.convolution(torch.float32),
     "softmax": (aten._softmax.default, meta(4096, 1000, dtype=torch.bfloat16), 1, False),
 }
 
@@ -39,13 +35,12 @@ def test_nvidia(name):
 def test_amd(name):
     (source,) = offline.sources(GENERIC, *OPERATORS[name])
     assembly = offline.amd_assembly(source, "gfx1100")
-    assert set(re.findall(r"(?:vgpr_spill_count|private_segment_fixed_size): +(\d+)", assembly)) == {"0"}
+    assert offline.amd_spills(assembly) == 0
 
 
 @pytest.mark.parametrize("name", OPERATORS)
 def test_intel(name):
-    # An Arc has 64 KiB of local memory, which decides the schedule that it gets.
-    (source,) = offline.sources(replace(GENERIC, local_bytes=64 << 10), *OPERATORS[name])
+    (source,) = offline.sources(replace(GENERIC, few_registers=True, local_bytes=64 << 10), *OPERATORS[name])
     report = offline.intel_report(source, "dg2")
     assert "Build succeeded" in report
     assert "spilled" not in report

@@ -10,6 +10,8 @@ from anygpu.kernels.matmul import Shape
 from anygpu.lang.dtypes import bfloat16, float16, float32
 from anygpu.runtime import discovery
 from anygpu.tuning import matmul, self_test
+from anygpu.tuning.examiner import COMPENSATION
+from anygpu.tuning.float32 import compensation
 from anygpu.tuning.self_test import proven
 
 HALF, BRAIN, SINGLE = "mfma.16x16x16.float16", "mfma.16x16x16.bfloat16", "mfma.16x16x4.float32"
@@ -52,6 +54,15 @@ def test_a_wrong_atom_and_a_crash_leave_fma_and_the_working_path(plant, children
 def test_float32_sums_that_drift_toward_zero_fail(plant):
     plant({SINGLE: "truncates"})
     assert not proven(untested(SINGLE)).instructions
+
+
+@pytest.mark.parametrize("flushes", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_float32_is_split_only_if_the_pieces_keep_their_bits(plant, caplog, flushes):
+    plant({COMPENSATION: "flushes"} if flushes else {})
+    capabilities = proven(untested(HALF, compensates=True))
+    assert capabilities.instructions == {HALF}
+    assert (compensation(Shape(1, 256, 256, 256), 0, capabilities) is None) == flushes
+    assert (f"{COMPENSATION} computed a known product wrongly" in caplog.text) == flushes
 
 
 def test_a_hang_fails(plant, monkeypatch, caplog):
