@@ -43,12 +43,14 @@ def count_correct(model: nn.Module, data: TensorDataset, device: torch.device) -
     return int((model.eval()(images).argmax(1) == labels).sum())
 
 
-def train(device: torch.device, epochs: int) -> None:
+def train(device: torch.device, epochs: int, precision: torch.dtype) -> None:
     training, held_out = load_data()
     batches = DataLoader(training, batch_size=64, shuffle=True, drop_last=True)
     model = build_model().to(device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=2e-3)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs * len(batches))
+    # Small gradients would underflow in float16.
+    scaler = torch.amp.GradScaler(device.type, enabled=precision == torch.float16)
     for epoch in range(1, epochs + 1):
         start = time.perf_counter()
         model.train()
@@ -56,9 +58,11 @@ def train(device: torch.device, epochs: int) -> None:
         total_loss = torch.zeros((), device=device)
         for images, labels in batches:
             optimizer.zero_grad()
-            loss = nn.functional.cross_entropy(model(images.to(device)), labels.to(device))
-            loss.backward()
-            optimizer.step()
+            with torch.autocast(device.type, precision, enabled=precision != torch.float32):
+                loss = nn.functional.cross_entropy(model(images.to(device)), labels.to(device))
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
             schedule.step()
             total_loss += loss.detach()
         correct = count_correct(model, held_out, device)
@@ -74,6 +78,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="anygpu", help="any PyTorch device (default: anygpu)")
     parser.add_argument("--epochs", type=int, default=8, help="default: 8")
+    parser.add_argument(
+        "--precision",
+        choices=["float32", "bfloat16", "float16"],
+        default="float32",
+        help="of the products in training; weights stay float32 (default: float32)",
+    )
     arguments = parser.parse_args()
     if arguments.epochs < 1:
         parser.error("--epochs must be at least 1")
@@ -84,7 +94,7 @@ def main() -> None:
     name = f" ({torch.get_device_module(device).get_device_name(device)})" if device.type == "anygpu" else ""
     print(f"Training on {device}{name}. A first run compiles its kernels during the first epoch.", flush=True)
     torch.manual_seed(0)
-    train(device, arguments.epochs)
+    train(device, arguments.epochs, getattr(torch, arguments.precision))
 
 
 if __name__ == "__main__":

@@ -34,6 +34,12 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--batch-size", type=positive, default=4, help="default: 4")
     parser.add_argument("--length", type=positive, default=128, help="the most tokens in a window (default: 128)")
     parser.add_argument("--learning-rate", type=float, default=1e-4, help="default: 1e-4")
+    parser.add_argument(
+        "--precision",
+        choices=["float32", "bfloat16", "float16"],
+        default="float32",
+        help="of the products in training; weights stay float32 (default: float32)",
+    )
     parser.add_argument("--prompt", help="how the samples begin (default: as the text does)")
     parser.add_argument("--output", type=Path, help="a folder in which to save the fine-tuned model")
     arguments = parser.parse_args()
@@ -86,17 +92,24 @@ def report(when: str, model: Any, tokenizer: Any, held_out: torch.Tensor, prompt
     print(f"Sample {when}:\n{tokenizer.decode(sample[0].tolist(), skip_special_tokens=True).rstrip()}\n", flush=True)
 
 
-def train(model: Any, windows: torch.Tensor, steps: int, batch_size: int, learning_rate: float) -> None:
+def train(
+    model: Any, windows: torch.Tensor, steps: int, batch_size: int, learning_rate: float, precision: torch.dtype
+) -> None:
     model.train()
     optimizer = torch.optim.AdamW(model.parameters(), lr=learning_rate)
+    # Small gradients would underflow in float16. A modest first scale wastes no step of a short run on overflow.
+    scaler = torch.amp.GradScaler(model.device.type, init_scale=2.0**12, enabled=precision == torch.float16)
     generator = torch.Generator().manual_seed(0)
     for step in range(1, steps + 1):
         start = time.perf_counter()
         batch = windows[torch.randint(len(windows), (batch_size,), generator=generator)].to(model.device)
-        loss = model(batch, labels=batch, use_cache=False).loss
-        loss.backward()
+        with torch.autocast(model.device.type, precision, enabled=precision != torch.float32):
+            loss = model(batch, labels=batch, use_cache=False).loss
+        scaler.scale(loss).backward()
+        scaler.unscale_(optimizer)
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
+        scaler.step(optimizer)
+        scaler.update()
         optimizer.zero_grad()
         print(f"step {step:3}/{steps}  loss {loss.item():.3f}  {time.perf_counter() - start:.2f} s", flush=True)
 
@@ -120,7 +133,8 @@ def main() -> None:
     print(f"Fine-tuning {arguments.model} on {len(tokens):,} tokens, on {device}{name}.", flush=True)
     model.to(device)
     report("before", model, tokenizer, held_out, prompt)
-    train(model, training, arguments.steps, arguments.batch_size, arguments.learning_rate)
+    precision = getattr(torch, arguments.precision)
+    train(model, training, arguments.steps, arguments.batch_size, arguments.learning_rate, precision)
     report("after", model, tokenizer, held_out, prompt)
     if arguments.output:
         model.cpu().save_pretrained(arguments.output)

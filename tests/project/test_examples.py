@@ -36,17 +36,26 @@ def test_held_out_tokens_are_never_trained_on(count):
 
 
 @pytest.mark.slow
-def test_the_classifier_reaches_97_percent():
-    assert_classifier_learned(run(sys.executable, "examples/classify_digits.py").stdout)
+@pytest.mark.parametrize("precision", ["float32", "bfloat16", "float16"])
+def test_the_classifier_reaches_97_percent(precision):
+    output = run(sys.executable, "examples/classify_digits.py", "--precision", precision).stdout
+    print(output)
+    assert_classifier_learned(output)
+
+
+def held_out_losses(*options):
+    """Before and after the fine-tune."""
+    output = run(sys.executable, "examples/finetune_gpt2.py", "--length", "64", *options).stdout
+    print(output)
+    return [float(loss) for loss in re.findall(r"Held-out loss \w+: ([\d.]+)", output)]
 
 
 @pytest.mark.slow
-def test_fine_tuning_lowers_the_held_out_loss_and_the_saved_model_keeps_it(tmp_path):
-    def losses(*options):
-        output = run(sys.executable, "examples/finetune_gpt2.py", "--length", "64", *options).stdout
-        return [float(loss) for loss in re.findall(r"Held-out loss \w+: ([\d.]+)", output)]
-
-    before, after = losses("--steps", "10", "--output", tmp_path)
+def test_fine_tuning_lowers_the_held_out_loss_in_every_precision_and_the_saved_model_keeps_it(tmp_path):
+    before, after = held_out_losses("--steps", "10", "--output", tmp_path)
     assert after < before - 0.1
-    reloaded, _ = losses("--steps", "1", "--model", tmp_path, "--device", "cpu")
+    reloaded, _ = held_out_losses("--steps", "1", "--model", tmp_path, "--device", "cpu")
     assert reloaded == pytest.approx(after, abs=0.002)
+    for precision in ("bfloat16", "float16"):
+        _, mixed = held_out_losses("--steps", "10", "--precision", precision)
+        assert mixed == pytest.approx(after, abs=0.03), precision
