@@ -12,7 +12,7 @@ from anygpu.compiler.instructions import Instruction, Write
 from anygpu.lang.arguments import Buffer, Divisor, Leaves, replace_leaves
 from anygpu.lang.control import Variable, barrier, group_id, group_size, loop, thread_id, when
 from anygpu.lang.memory import scratch
-from anygpu.lang.values import Int, Value, as_value, call, fold_lanes, literal, minimum, where
+from anygpu.lang.values import Int, Value, as_value, call, fold_lanes, literal, maximum, minimum, where
 from anygpu.lang.view import Axis
 
 
@@ -91,7 +91,8 @@ class _Team(NamedTuple):
         cells = scratch("cells", value.dtype, group_size() * width)
         cells.store(thread * width, value, aligned=True)
         barrier()
-        for level in loop(0, self.bits, name="level"):
+        # Each barrier that might be skipped doubles PoCL's compile time, so a team of one makes an idle turn.
+        for level in loop(0, maximum(self.bits, 1), name="level", never_empty=True):
             distance = as_value(self.size) >> (level + 1)
             with when(distance > self.member):
                 pair = (
