@@ -309,7 +309,7 @@ def test_autocast_casts_a_weight_once_and_notices_updates():
 def test_the_accelerator_module():
     accelerator = torch.accelerator
     assert accelerator.is_available()
-    assert (accelerator.current_accelerator().type, accelerator.device_count()) == ("anygpu", 4)
+    assert (accelerator.current_accelerator().type, accelerator.device_count()) == ("anygpu", 5)
     with accelerator.device_index(1):
         before = accelerator.memory_allocated()
         tensor = torch.empty(1024, device="anygpu")
