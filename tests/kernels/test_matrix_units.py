@@ -13,6 +13,7 @@ from anygpu.compiler.known_product import KnownProduct
 from anygpu.kernels.matmul import Blocks, Shape
 from anygpu.lang.dtypes import bfloat16, float16, float32, tfloat32
 from anygpu.runtime.instructions import amd_instructions, intel_instructions
+from anygpu.tuning import float32 as float32_tuning
 from anygpu.tuning import matmul as tuning
 
 
@@ -52,6 +53,8 @@ def source_for(request, monkeypatch):
         schedule = schedules[-1 if "fine" in request.param else 0]
         side = 4095 if "unaligned" in request.param else 4096
         monkeypatch.setattr(tuning, "choose", lambda *_, **__: (schedule, Blocks(*schedule.shape, side)))
+        # Small products read unaligned operands as they lie.
+        monkeypatch.setattr(float32_tuning, "repacking_pays", lambda *_: False)
         a, b = (meta(side, side, dtype=getattr(torch, dtype.name, torch.float32)) for _ in range(2))
         operands = (a.t(), b.t()) if "other way" in request.param else (a, b)
         (text,) = offline.sources(capabilities, torch.ops.aten.mm.default, *operands)
