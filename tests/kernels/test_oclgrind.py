@@ -24,7 +24,7 @@ def check(function, *inputs, tolerance=1e-4):
 
 
 def run_under_oclgrind(source, profile):
-    settings = {"OCL_ICD_VENDORS": str(DRIVER), "OCLGRIND_DATA_RACES": "1"}
+    settings = {"OCL_ICD_VENDORS": str(DRIVER), "OCLGRIND_DATA_RACES": "1", "OCLGRIND_LOCAL_MEM_SIZE": str(128 << 10)}
     done = run_python(PRELUDE + source, ANYGPU_DEVICES=f"Oclgrind@{profile}", ANYGPU_STRICT="1", **settings)
     assert done.returncode == 0, done.stderr
     # Oclgrind exits with 0 whatever it finds.
