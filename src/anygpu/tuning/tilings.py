@@ -107,7 +107,7 @@ _INSTRUCTIONS = [
     _Instruction(partial(amd.mfma, 16), _HALVES, _CDNA),
     _Instruction(partial(amd.mfma, 8), (bfloat16,), _CDNA),
     _Instruction(partial(amd.mfma, 4), (float32,), [[Tiling((2, 2), (4, 4), 16)], [Tiling((2, 2), (2, 2), 16)]]),
-    _Instruction(partial(intel.dpas, 8), _HALVES, [[Tiling((4, 8), (4, 1), 32)], [Tiling((4, 4), (2, 2), 16)]]),
+    _Instruction(partial(intel.dpas, 8), _HALVES, [[Tiling((4, 8), (4, 1), 16)], [Tiling((4, 4), (2, 2), 16)]]),
     _Instruction(partial(intel.dpas, 16), _HALVES, [[Tiling((4, 4), (4, 1), 32)], [Tiling((4, 4), (2, 1), 32)]]),
 ]
 
