@@ -48,7 +48,8 @@ def test_a_faulty_row_gets_no_time_and_does_not_stop_the_next():
 
 @pytest.mark.slow
 def test_the_command_runs_a_row_of_each_group(tmp_path):
-    filters = "1024x1024x1024 NN", "memory/relu", "at 7 backward", "latency/relu", "digits"
+    filters = "1024x1024x1024 NN", "gpt-2 attn.c_proj", "memory/relu", "at 7 backward"
+    filters += "causal 4x12x128x64", "latency/relu", "digits"
     run(sys.executable, "-m", "benchmarks", *filters, "--rounds", "1", "--json", tmp_path / "rows.json")
     rows = json.loads((tmp_path / "rows.json").read_text())["rows"]
     assert tuple(dict.fromkeys(row["group"] for row in rows)) == GROUPS
