@@ -59,7 +59,7 @@ def test_float32_sums_that_drift_toward_zero_fail(plant):
 @pytest.mark.parametrize("flushes", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_float32_is_split_only_if_the_pieces_keep_their_bits(plant, caplog, flushes):
     plant({COMPENSATION: "flushes"} if flushes else {})
-    capabilities = proven(untested(HALF, compensates=True))
+    capabilities = proven(untested(HALF, compensates=True, local_bytes=64 << 10))
     assert capabilities.instructions == {HALF}
     assert (compensation(Shape(1, 256, 256, 256), 0, capabilities) is None) == flushes
     assert (f"{COMPENSATION} computed a known product wrongly" in caplog.text) == flushes
