@@ -10,6 +10,7 @@ from dataclasses import replace
 from anygpu.compiler import examination
 from anygpu.kernels import compensated
 from anygpu.lang.atoms import amd
+from anygpu.lang.atoms.nvidia_lanes import Lanes
 from anygpu.lang.layout import Factor
 from anygpu.lang.values import where
 from anygpu.tuning import tilings
@@ -70,4 +71,6 @@ if __name__ == "__main__":
     tilings.matrix_unit, examination.race = matrix_unit, race
     if PLANTED.get(COMPENSATION) == "flushes":
         compensated.low_piece = flushed_low_piece
+    if "shuffle" in PLANTED:
+        Lanes.exchange = lambda self, values, distance: list(values)
     examination.serve()

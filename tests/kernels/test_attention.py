@@ -5,12 +5,14 @@ import math
 
 import pytest
 import torch
-from support import AMPERE, AVX2, MINIMAL, NATIVE, results
+from support import AMPERE, AVX2, HOPPER, MINIMAL, NATIVE, results
+from torch.autograd import forward_ad
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from anygpu.backend import devices
+from anygpu.tuning import attention as tuning
 
 attention = functional.scaled_dot_product_attention
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
@@ -19,8 +21,8 @@ slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 TOLERANCES = {torch.float32: 1e-6, torch.float16: 2**-10, torch.bfloat16: 2**-7}
 #: A device, a dtype and a head size. Emulated float32 goes as pieces, and takes PoCL a minute to compile.
 CPU, FMA = (NATIVE, torch.float32, 32), (MINIMAL, torch.float32, 32)
-HALF, PIECES = (AMPERE, torch.float16, 16), (AMPERE, torch.float32, 16)
-each_schedule = pytest.mark.parametrize(("device", "dtype", "size"), [CPU, FMA, HALF, slow(*PIECES)])
+HALF, PIECES, WGMMA = (AMPERE, torch.float16, 16), (AMPERE, torch.float32, 16), (HOPPER, torch.bfloat16, 32)
+each_schedule = pytest.mark.parametrize(("device", "dtype", "size"), [CPU, FMA, HALF, slow(*PIECES), slow(*WGMMA)])
 each_float32_schedule = pytest.mark.parametrize(("device", "dtype", "size"), [CPU, FMA, slow(*PIECES)])
 each_schedule_slowly = pytest.mark.parametrize(("device", "dtype", "size"), [CPU, slow(*FMA), slow(*HALF)])
 
@@ -126,6 +128,21 @@ def test_rows_that_are_not_contiguous_or_aligned(device, dtype, size):
 )
 def test_head_sizes(device, dtype, size, value_size):
     check(device, operands(dtype, size, value_size=value_size), is_causal=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("device", "size", "shapes"),
+    [
+        (HOPPER, 64, tuning._WARPGROUP_SHAPES[1, 64]),
+        (HOPPER, 128, tuning._WARPGROUP_SHAPES[1, 128]),
+        (HOPPER, 16, tuning._SHAPES[1, 64]),
+    ],
+)
+def test_the_tiles_of_real_chips(monkeypatch, device, size, shapes):
+    monkeypatch.setattr(tuning, "_EMULATED_SHAPES", shapes)
+    monkeypatch.setattr(tuning, "_LARGEST_EMULATED_HEAD", size)
+    check(device, operands(torch.float16, size, batch=(1,), heads=(2, 1), lengths=(210, 277)), is_causal=True)
 
 
 @pytest.mark.slow
@@ -310,6 +327,23 @@ def test_what_the_kernels_do_not_serve_takes_pytorchs_path():
     wanted = torch.func.grad(lambda query: reference(query, inputs[1].double(), inputs[2].double()).sum())
     assert_near([found.cpu()], [wanted(inputs[0].double())], 1e-6)
     assert fused(query[:0], key[:0], value[:0]).shape == (0, 2, 131, 32)
+
+
+@pytest.mark.slow
+def test_forward_mode_differentiation():
+    def tangent(function, query, key, value):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(function(forward_ad.make_dual(query, query), key, value)).tangent.cpu()
+
+    inputs = operands(torch.float32, 32)
+    actual = tangent(fused, *(each.to(NATIVE) for each in inputs))
+    assert_near([actual], [tangent(reference, *(each.double() for each in inputs))], 1e-5)
+
+
+def test_the_operator_refuses_shapes_that_do_not_fit():
+    query, key, value = (each.to(NATIVE) for each in operands(torch.float32, 32))
+    with pytest.raises(RuntimeError, match="do not suit"):
+        torch.ops.anygpu.attention(query, key, value[:, :, :50], None, None, 0.0, False, 1.0)
 
 
 @pytest.mark.slow

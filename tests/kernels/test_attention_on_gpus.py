@@ -13,6 +13,7 @@ from anygpu.kernels.attention.fma_schedule import FmaSchedule
 from anygpu.kernels.attention.matrix_schedule import MatrixSchedule, chains
 from anygpu.lang.atoms.nvidia import mma_m8n8k4, mma_m16n8k8, mma_m16n8k16
 from anygpu.lang.dtypes import float16, tfloat32
+from anygpu.runtime.programs import reveal_hopper_instructions
 
 needs_oclgrind = pytest.mark.skipif(not DRIVER.exists(), reason="Oclgrind is not installed")
 
@@ -34,27 +35,27 @@ def test_only_some_results_can_be_the_next_operand():
 
 
 @pytest.mark.parametrize(
-    ("generation", "dtype", "size"),
+    ("generation", "dtype", "size", "instruction"),
     [
-        ((9, 0), torch.float16, 64),
+        ((9, 0), torch.float16, 64, "wgmma.mma_async"),
         *(
             pytest.param(*case, marks=pytest.mark.slow)
             for case in [
-                ((9, 0), torch.float32, 64),
-                ((9, 0), torch.float32, 96),
-                ((9, 0), torch.bfloat16, 128),
-                ((9, 0), torch.float16, 256),
-                ((8, 6), torch.bfloat16, 64),
-                ((8, 0), torch.float32, 64),
+                ((9, 0), torch.bfloat16, 128, "wgmma.mma_async"),
+                ((9, 0), torch.float32, 64, "m16n8k16.row.col.f32.bf16"),
+                ((9, 0), torch.float32, 96, "m16n8k16.row.col.f32.bf16"),
+                ((9, 0), torch.float16, 256, "m16n8k16.row.col.f32.f16"),
+                ((8, 6), torch.bfloat16, 64, "m16n8k16.row.col.f32.bf16"),
+                ((8, 0), torch.float16, 128, "m16n8k16.row.col.f32.f16"),
             ]
         ),
     ],
 )
-def test_nvidias_matrix_units(generation, dtype, size):
-    # Only this target lets ptxas accept more than 48 KB of static local memory.
+def test_nvidias_matrix_units(generation, dtype, size, instruction):
     for source in sources(nvidia(generation), MatrixSchedule, dtype, size):
-        assembly = offline.ptx(source, "sm_90")
-        assert f"mma.sync.aligned.m16n8k16.row.col.f32.{'f16' if dtype is torch.float16 else 'bf16'}" in assembly
+        # Only this target lets ptxas accept more than 48 KB of static local memory.
+        assembly = reveal_hopper_instructions(offline.ptx(source, "sm_90").encode()).decode()
+        assert instruction in assembly
         assert offline.ptxas_spills(assembly, "sm_90a") == 0
 
 
@@ -85,6 +86,7 @@ def check_attention(dtype, size, tolerance, factor=1):
     ("profile", "checks"),
     [
         ("minimal", "check_attention(torch.float32, 48, 1e-4)"),
+        ("hopper", "check_attention(torch.float16, 32, 1e-2)"),
         ("ampere", "check_attention(torch.float16, 32, 1e-2)"),
         ("ampere", "check_attention(torch.float32, 16, 1e-5); check_attention(torch.float32, 16, 1e-5, 2.0**-118)"),
     ],

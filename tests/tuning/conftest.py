@@ -14,6 +14,7 @@ def _nothing_remembered(monkeypatch, tmp_path):
     monkeypatch.setattr(results, "SHIPPED", tmp_path / "shipped")
     monkeypatch.setattr(self_test, "_proven", {})
     results._sources.cache_clear()
+    self_test.attention_is_proven.cache_clear()
     yield
     results._sources.cache_clear()
 

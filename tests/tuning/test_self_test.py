@@ -9,7 +9,7 @@ from matrix_units import emulating
 from anygpu.kernels.matmul import Shape
 from anygpu.lang.dtypes import bfloat16, float16, float32
 from anygpu.runtime import discovery
-from anygpu.tuning import matmul, self_test
+from anygpu.tuning import attention, matmul, self_test
 from anygpu.tuning.examiner import COMPENSATION
 from anygpu.tuning.float32 import compensation
 from anygpu.tuning.self_test import proven
@@ -111,3 +111,13 @@ def test_only_a_product_starts_the_test(monkeypatch):
 @pytest.mark.parametrize("profile", ["volta", "turing", "ampere", "rdna3", "rdna4", "cdna1", "alchemist", "battlemage"])
 def test_every_twin_passes(profile):
     assert proven(untested(profile=profile)).instructions == emulating(profile).capabilities.instructions
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("planted", [{}, {"shuffle": "wrong"}])
+def test_attention_has_a_test_of_its_own(plant, caplog, planted):
+    plant(planted)
+    capabilities = untested("mma.m16n8k16.float16", "ldmatrix", "cp.async", profile="ampere")
+    schedules = attention.on_matrix_units(attention.Sizes(1, 1, 1, 64, 64, 16, 16), float16, capabilities)
+    assert (schedules is None) == bool(planted) == ("attention computed a known answer wrongly" in caplog.text)
+    assert atom(float16, capabilities) == "mma.m16n8k16.float16"

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
+from anygpu.compiler.known_attention import attends_accurately
 from anygpu.compiler.known_product import KnownProduct, compensates_accurately
 from anygpu.kernels.matmul import Schedule, Shape
 from anygpu.lang.capabilities import Capabilities
@@ -19,7 +20,7 @@ from anygpu.runtime import discovery
 from anygpu.runtime.device import Device
 from anygpu.runtime.errors import OutOfDeviceMemory
 from anygpu.tuning import matmul, space
-from anygpu.tuning.examiner import ANSWER_MARK, COMPENSATION, Fault, Problem, Prove, Race
+from anygpu.tuning.examiner import ANSWER_MARK, COMPENSATION, Fault, Problem, Prove, ProveAttention, Race
 
 #: Ragged, in whole vectors, longer than any pipeline, and with an operand lying each way round.
 _PROOF = Problem(Shape(1, 136, 200, 328), (False, True))
@@ -94,6 +95,14 @@ def race(device: Device, question: Race) -> float:
     return result
 
 
+def _answer(device: Device, question: Prove | ProveAttention | Race) -> object:
+    if isinstance(question, ProveAttention):
+        if not attends_accurately(device, space.DTYPES[question.dtype], question.key_size, question.value_size):
+            raise Fault("computed a known answer wrongly")
+        return True
+    return prove(device, *question) if isinstance(question, Prove) else race(device, question)
+
+
 def _open(capabilities: Capabilities) -> Device:
     wanted = capabilities.identity._replace(profile="")
     for description in discovery.inventory().descriptions:
@@ -113,7 +122,7 @@ def serve() -> None:
     with suppress(EOFError):
         while question := pickle.load(sys.stdin.buffer):
             try:
-                _reply("answer", prove(device, *question) if isinstance(question, Prove) else race(device, question))
+                _reply("answer", _answer(device, question))
             except (OutOfDeviceMemory, MemoryError):
                 _reply("unable", "there is too little free memory")
             except Fault as fault:

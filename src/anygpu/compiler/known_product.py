@@ -21,7 +21,7 @@ from anygpu.runtime.allocator import Block
 from anygpu.runtime.device import Device
 
 #: The relative error of rounding to nearest.
-_ROUNDING = {bfloat16: 2.0**-8, float16: 2.0**-11, tfloat32: 2.0**-11, float32: 2.0**-24, float64: 2.0**-53}
+ROUNDING = {bfloat16: 2.0**-8, float16: 2.0**-11, tfloat32: 2.0**-11, float32: 2.0**-24, float64: 2.0**-53}
 #: A result is compared with the answer in this many rows and as many columns.
 _COMPARED_LINES = 64
 
@@ -82,7 +82,7 @@ def compensates_accurately(device: Device) -> bool:
     compile_product(device, float32, Shape(1, side, side, depth), (False, False), memory, None)()
     device.read(memory[2], 0, result)
     exact = a[:, chosen].astype(np.float64) * weights
-    return bool((np.abs(result - exact) <= 8 * _ROUNDING[float32] * exact).all())
+    return bool((np.abs(result - exact) <= 8 * ROUNDING[float32] * exact).all())
 
 
 class KnownProduct:
@@ -122,11 +122,11 @@ class KnownProduct:
 
     def _agrees(self, result: np.ndarray, a: np.ndarray, b: np.ndarray) -> bool:
         rows = self._random.permutation(a.shape[1])[:_COMPARED_LINES]
-        a, b, rounding = a[:, rows], b.swapaxes(1, 2), _ROUNDING[self._stored.computed_as]
+        a, b, rounding = a[:, rows], b.swapaxes(1, 2), ROUNDING[self._stored.computed_as]
         exact, scale = a @ b, np.abs(a) @ np.abs(b)
         error = result[:, rows] - exact
-        operands = 2 * _ROUNDING[tfloat32] if self._dtype is tfloat32 else 0
+        operands = 2 * ROUNDING[tfloat32] if self._dtype is tfloat32 else 0
         sums = (16 + 4 * math.sqrt(self._shape.depth)) * rounding
-        close = np.abs(error) <= (operands + sums) * scale + _ROUNDING[self._stored] * np.abs(exact)
+        close = np.abs(error) <= (operands + sums) * scale + ROUNDING[self._stored] * np.abs(exact)
         drifts = self._dtype is float32 and abs((error / scale).mean()) > 8 * rounding
         return bool(close.all()) and not drifts

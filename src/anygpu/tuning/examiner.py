@@ -41,6 +41,14 @@ class Prove(NamedTuple):
     instruction: str
 
 
+class ProveAttention(NamedTuple):
+    """Compute a known attention and its gradients, with the schedules for this dtype and these padded head sizes."""
+
+    dtype: str
+    key_size: int
+    value_size: int
+
+
 class Race(NamedTuple):
     """How many times faster than the default is this candidate? A result above 1 has been verified."""
 
@@ -75,7 +83,7 @@ class Examiner:
         self._capabilities = capabilities
         self._child: subprocess.Popen[bytes] | None = None
 
-    def ask(self, question: Prove | Race, seconds: float) -> Any:
+    def ask(self, question: Prove | ProveAttention | Race, seconds: float) -> Any:
         try:
             return self._exchange(self._child or self._start(), question, seconds)
         except BaseException:

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import json
 import logging
 import threading
+from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
 from anygpu.lang.capabilities import Capabilities
 from anygpu.runtime import cache
-from anygpu.tuning.examiner import COMPENSATION, Examiner, Fault, Prove, Unable
+from anygpu.tuning.examiner import COMPENSATION, Examiner, Fault, Prove, ProveAttention, Unable
 
 _CACHE = "self-tests"
 PATIENCE_SECONDS = 60
@@ -38,6 +40,25 @@ def proven(capabilities: Capabilities) -> Capabilities:
         return _proven[capabilities]
 
 
+@functools.cache
+def attention_is_proven(capabilities: Capabilities, question: ProveAttention) -> bool:
+    """Attention chains products and uses more instructions than one does, so each of its schedules has its own test."""
+    if not capabilities.needs_self_test:
+        return True
+    try:
+        fault = _faults(proven(capabilities), {"attention": question}).get("attention")
+    except Unable as error:
+        fault = f"could not be tested ({error})"
+    if fault:
+        _log.warning(
+            "anygpu: on the matrix units of %s, %s attention %s. It stays correct but takes a slower path.",
+            capabilities.identity.chip,
+            question.dtype,
+            fault,
+        )
+    return not fault
+
+
 def _paths(capabilities: Capabilities) -> list[str]:
     return sorted(capabilities.instructions) + [COMPENSATION] * capabilities.compensates
 
@@ -45,7 +66,7 @@ def _paths(capabilities: Capabilities) -> list[str]:
 def _working_instructions(capabilities: Capabilities) -> frozenset[str]:
     chip = capabilities.identity.chip
     try:
-        faults = _faults(capabilities)
+        faults = _faults(capabilities, {path: Prove(path) for path in _paths(capabilities)})
     except Unable as error:
         _log.warning(
             "anygpu could not test the matrix units of %s, so this run is slower without them: %s", chip, error
@@ -59,7 +80,7 @@ def _working_instructions(capabilities: Capabilities) -> frozenset[str]:
             "; ".join(f"{instruction} {fault}" for instruction, fault in faults.items()),
             cache.directory() / _CACHE,
         )
-    return frozenset(_paths(capabilities)) - faults.keys()
+    return frozenset(_paths(capabilities)).difference(faults)
 
 
 def _kernels_digest() -> str:
@@ -69,17 +90,16 @@ def _kernels_digest() -> str:
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
-def _faults(capabilities: Capabilities) -> dict[str, str]:
-    instructions = _paths(capabilities)
-    key = repr([_kernels_digest(), capabilities.identity, instructions])
+def _faults(capabilities: Capabilities, questions: Mapping[str, Prove | ProveAttention]) -> dict[str, str]:
+    key = repr([_kernels_digest(), capabilities.identity, _paths(capabilities), questions])
     if stored := cache.read(_CACHE, key):
         return json.loads(stored)
     faults = {}
     with closing(Examiner(replace(capabilities, needs_self_test=False))) as examiner:
-        for instruction in instructions:
+        for subject, question in questions.items():
             try:
-                examiner.ask(Prove(instruction), PATIENCE_SECONDS)
+                examiner.ask(question, PATIENCE_SECONDS)
             except Fault as fault:
-                faults[instruction] = str(fault)
+                faults[subject] = str(fault)
     cache.write(_CACHE, key, json.dumps(faults).encode())
     return faults

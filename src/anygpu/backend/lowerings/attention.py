@@ -6,14 +6,17 @@ float. These keep two, and take their seed as a tensor, so that they are pure fu
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from anygpu.backend.library import NAME
-from anygpu.backend.lowerings.table import Call, lowers
+from anygpu.backend.lowerings.table import Call, lowers, require
 from anygpu.compiler import attention
 from anygpu.compiler.graph import Node
+from anygpu.lang.dtypes import float32
+from anygpu.tuning.attention import LARGEST_HEAD
 
 _OPERANDS = "Tensor query, Tensor key, Tensor value"
 _OPTIONS = "Tensor? mask, Tensor? seed, float dropout, bool is_causal, float scale"
@@ -66,14 +69,40 @@ torch.library.register_autograd(FORWARD, _differentiate, setup_context=_save)
 torch.library.register_autograd(BACKWARD, _refuse_second_derivative)
 
 
+def _refuse(*arguments: Any) -> None:
+    """A call that no lowering serves goes to the CPU to be explained."""
+    raise RuntimeError("these arguments do not suit anygpu's fused attention; call scaled_dot_product_attention")
+
+
+for _op in (FORWARD, BACKWARD):
+    torch.library.impl(_op.name(), "cpu", _refuse)
+
+
+def _checked(query: Node, key: Node, value: Node, arguments: Sequence[Any]) -> attention.Options:
+    """Kernels trust the shapes, and these operators can be called directly."""
+    options, operands = attention.Options(*arguments), (query, key, value)
+    require(all(node.rank == 4 and node.size and node.dtype is query.dtype for node in operands))
+    (batch, heads, queries, size), (_, key_heads, keys, value_size) = query.shape, value.shape
+    require(key.shape == (batch, key_heads, keys, size) and value.shape[0] == batch and heads % key_heads == 0)
+    require(query.dtype.computed_as is float32 and max(size, value_size) <= LARGEST_HEAD)
+    if mask := options.mask:
+        pairs = zip(mask.shape, (batch, heads, queries, keys), strict=False)
+        require(mask.rank == 4 and all(extent in (1, whole) for extent, whole in pairs))
+    require(options.scale > 0 and (options.seed.size == 1 if options.seed else options.dropout == 0))
+    return options
+
+
 @lowers(FORWARD)
 def _forward(call: Call, query: Node, key: Node, value: Node, *options: Any) -> tuple[Node, Node]:
-    return attention.attend(query, key, value, attention.Options(*options), call.empty(call.result[0]))
+    return attention.attend(query, key, value, _checked(query, key, value, options), call.empty(call.result[0]))
 
 
 @lowers(BACKWARD)
 def _backward(
     call: Call, upstream: Node, query: Node, key: Node, value: Node, output: Node, softmax: Node, *options: Any
 ) -> list[Node]:
+    checked = _checked(query, key, value, options)
+    require(upstream.shape == output.shape == (*query.shape[:3], value.shape[3]))
+    require(softmax.shape == (*query.shape[:3], 2) and upstream.dtype is query.dtype)
     like = [call.empty(result) for result in call.result]
-    return attention.gradients(upstream, (query, key, value), output, softmax, attention.Options(*options), like)
+    return attention.gradients(upstream, (query, key, value), output, softmax, checked, like)

@@ -110,8 +110,8 @@ def version(tensor: torch.Tensor) -> int:
 
 
 def is_transformed() -> bool:
-    """Whether `torch.func` is at work. It refuses gradients that `torch.library` registers."""
-    return torch._C._are_functorch_transforms_active()
+    """Whether `torch.func` or forward-mode AD is at work. Gradients that `torch.library` registers serve neither."""
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
 
 
 def float32_precision() -> Any:

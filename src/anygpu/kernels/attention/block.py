@@ -51,6 +51,9 @@ class Block(Protocol):
     def dots(self, held: Any, chunk: Any) -> Sheet:
         """held · chunkᵀ"""
 
+    def wait(self) -> None:
+        """Products may run in the background until this is called, or the chunk's turn ends."""
+
     def zeros(self, size: int) -> Sheet: ...
 
     def add_product(self, sums: Any, weights: Any, chunk: Any) -> None:

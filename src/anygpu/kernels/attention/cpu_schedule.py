@@ -125,6 +125,9 @@ class _Block:
             sheet.tile.pointer.store(sheet.tile.index(row, column), product, aligned=True)
         return sheet
 
+    def wait(self) -> None:
+        """Products finish at once."""
+
     def zeros(self, size: int) -> _Sheet:
         sheet = _Sheet(self._schedule, size, size)
         for cell in sheet.cells():

@@ -18,7 +18,7 @@ from anygpu.lang.memory import scratch
 from anygpu.lang.streams.staged import STAGES, Staging, buffered_stream
 from anygpu.lang.tile import RegisterTile, Tile
 from anygpu.lang.values import Int, Value, as_value, call, lane_numbers, vector
-from anygpu.lang.view import Axis, Direction, Span, View
+from anygpu.lang.view import Axis, Direction, Span, View, moved
 
 _WIDTH = 4
 #: Sixteen work-items across the owned rows by sixteen down the other side; 32 neighbours read few distinct vectors.
@@ -85,6 +85,9 @@ class _Block:
             sheet.transpose.add_product(other, own)
         return sheet
 
+    def wait(self) -> None:
+        """Products finish at once."""
+
     def zeros(self, size: int) -> _Sheet:
         return _Sheet(size, depth=8)
 
@@ -97,7 +100,8 @@ class _Block:
         for cell in weights.cells():
             own.store(self._lane_row, cell.column, weights[cell], weights.layout)
         for first in loop(0, _ROWS, depth, name="slice"):
-            for row, column in matrix.shares(depth, _WIDTH):
+            for lane, offset in matrix.shares(depth, _WIDTH):
+                row, column = moved(lane, offset)
                 copied = matrix.load(chunk.first + first + row, column, _WIDTH)
                 other.pointer.store(other.index(column, row), copied, aligned=True)
             barrier()

@@ -8,6 +8,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 from anygpu.kernels.attention.block import Combine, RegisterSheet
 from anygpu.kernels.attention.operands import Matrix
@@ -56,6 +57,7 @@ class MatrixSchedule:
     holds_in_registers: bool
     #: Whether the owned rows are keys. Pieces are then multiplied in mirrored order, for the very same scores.
     by_key: bool = False
+    fewest_warps: ClassVar[int] = 2
 
     def __post_init__(self) -> None:
         if not chains(self.atom):
@@ -80,8 +82,8 @@ class MatrixSchedule:
         staged = self.stages * self.stage_rows * (row_bytes(streamed) + VECTOR_BYTES)
         return staged + (0 if self.holds_in_registers else self.rows * row_bytes(held))
 
-    def block(self, first_row: Value) -> _Block:
-        return _Block(self, first_row)
+    def block(self, first_row: Value) -> WarpBlock:
+        return WarpBlock(self, first_row)
 
 
 def _local_tile(matrix: Matrix, rows: int) -> Tile:
@@ -92,7 +94,7 @@ def _local_tile(matrix: Matrix, rows: int) -> Tile:
     return Tile(array("local", uint16 if dtype.is_half else dtype, rows * pitch, "staged"), matrix.size, pitch, True)
 
 
-class _Block:
+class WarpBlock:
     def __init__(self, schedule: MatrixSchedule, first_row: Value) -> None:
         self._schedule, self._atom, self._first_row = schedule, schedule.atom, first_row
         self._height, self._breadth = schedule.atom.c.shape
@@ -102,10 +104,19 @@ class _Block:
         lane_row, self._lane_column = layout.lane_offset(thread_id())
         self.rows = [first_row + lane_row + row for row in sorted({row for row, _ in layout.register_offsets()})]
 
+    def _stage(self, matrix: Matrix, rows: int) -> Tile:
+        return _local_tile(matrix, rows)
+
+    def _hand_over(self) -> None:
+        """Every lane's part of this stage has arrived, and every lane has left the one that is refilled next."""
+        barrier()
+
     def _start_copy(self, matrix: Matrix, first: Value, rows: int, tile: Tile) -> None:
-        for row, column in matrix.shares(rows, VECTOR_BYTES // matrix.pointer.dtype.size):
-            source = matrix.pointer + matrix.address(first + row, 0) + column
-            self._schedule.copy.start(tile.at(row, column).pointer, source, first + row < matrix.rows)
+        for lane, (down, across) in matrix.shares(rows, VECTOR_BYTES // matrix.pointer.dtype.size):
+            # Apart, the lane's share and the offsets that all lanes have in common take few registers.
+            source = matrix.pointer + matrix.address(first + lane[0], lane[1]) + matrix.address(down, 0) + across
+            exists = matrix.rows - first - lane[0] > down
+            self._schedule.copy.start(tile.beside(lane, (down, across)).pointer, source, exists)
 
     def hold(self, matrix: Matrix) -> Callable[[int], Fragments]:
         schedule, atom = self._schedule, self._atom
@@ -134,7 +145,7 @@ class _Block:
     def stream(self, span: Span, *matrices: Matrix) -> Iterator[tuple[Value, list[Tile]]]:
         schedule = self._schedule
         copy, step, stages = schedule.copy, schedule.stage_rows, schedule.stages
-        tiles = [_local_tile(matrix, stages * step) for matrix in matrices]
+        tiles = [self._stage(matrix, stages * step) for matrix in matrices]
 
         def fetch(first: Value, stage: Int) -> None:
             with when(first < span.stop):
@@ -148,14 +159,16 @@ class _Block:
         for first in loop(*span, step, name="first"):
             stage = current.get()
             copy.wait(stages - 2)
-            # Every lane's part of this stage has arrived, and every lane has left the one that is refilled next.
-            barrier()
+            self._hand_over()
             fetch(first + (stages - 1) * step, where(stage.equals(0), stages - 1, stage - 1))
             for row in loop(0, step, schedule.chunk, name="row", unroll=1) if schedule.chunk < step else [0]:
                 yield first + row, [tile.at(stage * step + row, 0) for tile in tiles]
             current.set(where(stage.equals(stages - 1), 0, stage + 1))
         copy.wait(0)
         barrier()
+
+    def wait(self) -> None:
+        """Products finish at once."""
 
     def zeros(self, size: int) -> RegisterSheet:
         copies = Factor(size // self._breadth, columns=1), *self._down.elements
@@ -201,17 +214,21 @@ class _Block:
             words.append(schedule.lanes.pack(pair, schedule.dtype))
         return words
 
+    def _as_operand(self, weights: RegisterSheet, k: int) -> Fragments:
+        left: Fragments = []
+        for top in range(0, self._schedule.repeats * self._height, self._height):
+            words = [
+                self._split(vector([weights.registers[top + row, k + column + i].get() for i in range(2)]))
+                for row, column in self._atom.a.register_offsets()
+            ]
+            left.append([list(piece) for piece in zip(*words, strict=True)])
+        return left
+
     def add_product(self, sums: RegisterSheet, weights: RegisterSheet, chunk: Tile) -> None:
-        schedule, size, turned = self._schedule, sums.layout.shape[1], replace(chunk, row_major=False)
-        for k in range(0, schedule.chunk, self._atom.depth):
-            left: Fragments = []
-            for top in range(0, schedule.repeats * self._height, self._height):
-                words = [
-                    self._split(vector([weights.registers[top + row, k + column + i].get() for i in range(2)]))
-                    for row, column in self._atom.a.register_offsets()
-                ]
-                left.append([list(piece) for piece in zip(*words, strict=True)])
-            self._multiply(sums, left, [turned.at(piece * size, k) for piece in range(schedule.pieces)])
+        size, turned = sums.layout.shape[1], replace(chunk, row_major=False)
+        for k in range(0, self._schedule.chunk, self._atom.depth):
+            right = [turned.at(piece * size, k) for piece in range(self._schedule.pieces)]
+            self._multiply(sums, self._as_operand(weights, k), right)
 
     def row_of(self, chunk: Tile, row: Int) -> Value:
         return chunk.pointer.load(chunk.index(row, 0), chunk.pitch, aligned=True)

@@ -36,15 +36,15 @@ class Matrix(NamedTuple):
     def store(self, row: Int, column: Int, value: Value) -> None:
         self.pointer.store(self.address(row, column), value, aligned=self._is_aligned(value.width))
 
-    def shares(self, rows: int, width: int) -> Iterator[tuple[Int, Int]]:
-        """The row and column of each vector that this work-item moves, when its group copies `rows` rows."""
+    def shares(self, rows: int, width: int) -> Iterator[tuple[tuple[Value, Value], tuple[int, int]]]:
+        """The vectors that this work-item moves when its group copies `rows` rows: its place, and each one's offset."""
         across = math.gcd(self.size // width, 8)
         down = group_size() // across
         lane_row, lane_column = thread_id() // across, thread_id() % across * width
         for row in range(0, rows, down):
             with when(row + down <= rows or lane_row < rows - row):
                 for column in range(0, self.size, across * width):
-                    yield lane_row + row, lane_column + column
+                    yield (lane_row, lane_column), (row, column)
 
 
 class Heads(NamedTuple):

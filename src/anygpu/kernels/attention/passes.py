@@ -77,6 +77,7 @@ def attend(schedule: Schedule, grid: Grid, problem: Problem, inputs: Inputs, out
     peaks, totals = _for_each_row(block, _LOWEST, "peak"), _for_each_row(block, 0, "total")
     for start, (key, value) in block.stream(pairs.span(), inputs.key.of(*own.key_head), inputs.value.of(*own.key_head)):
         scores = block.dots(query, key)
+        block.wait()
         pairs.apply_masks(scores, start)
         old_peaks = [peak.get() for peak in peaks]
         for cell in scores.cells():
@@ -119,6 +120,7 @@ def query_gradient(
     sums = block.zeros(result.size)
     for start, (key, value) in block.stream(pairs.span(), inputs.key.of(*own.key_head), inputs.value.of(*own.key_head)):
         scores, changes = block.dots(query, key), block.dots(gradient, value)
+        block.wait()
         pairs.apply_masks(scores, start)
         for cell in scores.cells():
             probability = _probability(block, problem, scores[cell], peaks[cell.row], log_totals[cell.row])
@@ -152,6 +154,7 @@ def _key_block(
         for start, (query, gradient, summary) in block.stream(pairs.span(), *matrices):
             scores = block.dots(key, query)
             changes = block.dots(value, gradient) if key_sums else None
+            block.wait()
             pairs.apply_masks(scores, start)
             for cell in scores.cells():
                 if cell.row == 0:

@@ -90,22 +90,44 @@ class WarpgroupAtom(Atom):
     element: DType = bfloat16
     emulated: bool = False
 
-    def multiply(self, a: SwizzledTile, b: SwizzledTile, sums: Sequence[Variable], *, accumulates: bool) -> None:
+    def multiply(
+        self, a: SwizzledTile | Sequence[Value], b: SwizzledTile, sums: Sequence[Variable], *, accumulates: bool
+    ) -> None:
+        """`a` may be four words, which lie in each warp as the left operand of `mma.sync` m16n8k16 does."""
         address = hopper_twins.address if self.emulated else lambda pointer: let(uint32, 1, "address", pointer)
-        descriptors = [tile.descriptor(address(tile.pointer)) for tile in (a, b)]
-        transposed = [not tile.row_major for tile in (a, b)]
+        tiles, words = ([a, b], []) if isinstance(a, SwizzledTile) else ([b], list(a))
+        descriptors = [tile.descriptor(address(tile.pointer)) for tile in tiles]
+        transposed = [not tile.row_major for tile in tiles]
         if self.emulated:
-            hopper_twins.wgmma(self.element, descriptors, transposed, sums, accumulates=accumulates)
+            hopper_twins.wgmma(self.element, words, descriptors, transposed, sums, accumulates=accumulates)
             return
         kind, count = "bf16" if self.element is bfloat16 else "f16", len(sums)
-        registers = ", ".join(f"%{number}" for number in range(count))
+        names = [f"%{number}" for number in range(count + len(words) + len(tiles))]
+        left = f"{{{', '.join(names[count:-1])}}}" if words else names[count]
         instruction = f"wgmma.mma_async.sync.aligned.m64n{2 * count}k16.f32.{kind}.{kind}"
-        operands = f"{{{registers}}}, %{count}, %{count + 1}, keep, 1, 1, {transposed[0]:d}, {transposed[1]:d}"
+        flags = ", ".join(f"{flag:d}" for flag in transposed)
+        operands = f"{{{', '.join(names[:count])}}}, {left}, {names[-1]}, keep, 1, 1, {flags}"
         _hidden(
             f"{{ .reg .pred keep; setp.ne.b32 keep, {accumulates:d}, 0; {instruction} {operands}; }}",
+            *words,
             *descriptors,
             updated=sums,
         )
+
+    def _order(self, instruction: str, registers: Sequence[Variable] = ()) -> None:
+        if not self.emulated:
+            _hidden(instruction, updated=registers)
+
+    def fence(self, sums: Sequence[Variable]) -> None:
+        """Goes between writing registers and the products that use them."""
+        self._order("wgmma.fence.sync.aligned;", sums)
+
+    def commit(self) -> None:
+        """Close the group of products started since the last commit."""
+        self._order("wgmma.commit_group.sync.aligned;")
+
+    def wait(self, pending: int, sums: Sequence[Variable]) -> None:
+        self._order(f"wgmma.wait_group.sync.aligned {pending};", sums)
 
 
 def _no_fragments(*operands: object) -> NoReturn:
@@ -113,7 +135,7 @@ def _no_fragments(*operands: object) -> NoReturn:
 
 
 @functools.cache
-def wgmma(dtype: DType, emulated: bool) -> Atom:
+def wgmma(dtype: DType, emulated: bool) -> WarpgroupAtom:
     operand = Layout((Factor(128),), (Factor(64, rows=1), Factor(16, columns=1)))
     lanes = Factor(4, columns=2), Factor(8, rows=1), Factor(4, rows=16)
     sums = Layout(lanes, (Factor(2, columns=1), Factor(2, rows=8), Factor(8, columns=8)))
@@ -127,22 +149,18 @@ class WarpgroupTile(RegisterTile):
 
     _atom: WarpgroupAtom
 
-    def _order(self, instruction: str, registers: Sequence[Variable] = ()) -> None:
-        if not self._atom.emulated:
-            _hidden(instruction, updated=registers)
-
     def add_product(self, a: Tile, b: Tile, *, afresh: bool = False) -> None:
         assert isinstance(a, SwizzledTile) and isinstance(b, SwizzledTile) and isinstance(a.columns, int)
         rows = sorted({row for row, _ in self._grid.register_offsets()})
         count = len(self.registers) // len(rows)
         team = a.index(64, 0) * self._grid.lane_offset(thread_id() // 128)[0]
         mine = replace(a, pointer=a.pointer + team)
-        self._order("wgmma.fence.sync.aligned;", self.registers)
+        self._atom.fence(self.registers)
         for k in range(0, a.columns, self._atom.depth):
             for position, row in enumerate(rows):
                 sums = self.registers[position * count : (position + 1) * count]
                 self._atom.multiply(mine.at(64 * row, k), b.at(0, k), sums, accumulates=k > 0 or not afresh)
-        self._order("wgmma.commit_group.sync.aligned;")
+        self._atom.commit()
 
     def wait(self, pending: int = 0) -> None:
-        self._order(f"wgmma.wait_group.sync.aligned {pending};", self.registers)
+        self._atom.wait(pending, self.registers)

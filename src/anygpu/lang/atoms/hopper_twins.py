@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 
-from anygpu.lang.control import Variable, loop, thread_id
+from anygpu.lang.control import Variable, barrier, group_size, loop, thread_id
 from anygpu.lang.dtypes import DType, float32, float64, int32, uint16, uint32
 from anygpu.lang.memory import Pointer, scratch
 from anygpu.lang.streams.staged import STAGES
@@ -28,8 +29,21 @@ def _element(dtype: DType, descriptor: Value, transposed: bool, outer: Int, k: I
     return decode_half(scratch(STAGES, uint16, 0)[byte // 2], dtype).to(float64)
 
 
+def _from_registers(dtype: DType, words: Sequence[Value]) -> Callable[[Int, Int], Value]:
+    """Each warp holds sixteen rows of the left operand."""
+    matrix = scratch("left_operand", float32, group_size() * 8) + thread_id() // 128 * 64 * 16
+    warp, lane = thread_id() % 128 // 32, thread_id() % 32
+    barrier()
+    for i in range(8):
+        row, column = 16 * warp + lane // 4 + i // 2 % 2 * 8, i // 4 * 8 + lane % 4 * 2 + i % 2
+        matrix[row * 16 + column] = decode_half(words[i // 2].view(uint16)[i % 2], dtype)
+    barrier()
+    return lambda row, k: matrix[row * 16 + k].to(float64)
+
+
 def wgmma(
     dtype: DType,
+    words: Sequence[Value],
     descriptors: Sequence[Value],
     transposed: Sequence[bool],
     sums: Sequence[Variable],
@@ -38,6 +52,8 @@ def wgmma(
 ) -> None:
     """Products are exact, and their sum is cut off toward zero, as the hardware's is."""
     warp, lane = thread_id() % 128 // 32, thread_id() % 32
+    operands: list[Callable[[Int, Int], Value]] = [_from_registers(dtype, words)] if words else []
+    operands += [functools.partial(_element, dtype, *each) for each in zip(descriptors, transposed, strict=True)]
     spilled = scratch("spilled", float32, len(sums), space="private")
     for register, variable in enumerate(sums):
         spilled[register] = variable.get() if accumulates else 0
@@ -45,8 +61,7 @@ def wgmma(
         row, column = 16 * warp + lane // 4 + i // 2 % 2 * 8, i // 4 * 8 + lane % 4 * 2 + i % 2
         total = Variable(spilled[i].to(float64))
         for k in loop(0, 16, name="k", unroll=1):
-            a, b = (_element(dtype, *each, k) for each in zip(descriptors, transposed, (row, column), strict=True))
-            total.set(total.get() + a * b)
+            total.set(total.get() + operands[0](row, k) * operands[1](column, k))
         spilled[i] = let(float32, 1, "call", total.get(), detail="convert_float_rtz")
     for register, variable in enumerate(sums):
         variable.set(spilled[register])
