@@ -48,7 +48,7 @@ def test_a_faulty_row_gets_no_time_and_does_not_stop_the_next():
 
 @pytest.mark.slow
 def test_the_command_runs_a_row_of_each_group(tmp_path):
-    filters = "1024x1024x1024 NN", "gpt-2 attn.c_proj", "memory/relu", "at 7 backward"
+    filters = "1024x1024x1024 NN", "gpt-2 attn.c_proj", "memory/relu", "512-512 at 7"
     filters += "causal 4x12x128x64", "latency/relu", "digits"
     run(sys.executable, "-m", "benchmarks", *filters, "--rounds", "1", "--json", tmp_path / "rows.json")
     rows = json.loads((tmp_path / "rows.json").read_text())["rows"]
