@@ -14,7 +14,7 @@ def wheel(folder):
 
 
 def git_url(folder):
-    return f"anygpu @ git+{ROOT.as_uri()}"
+    return f"git+{ROOT.as_uri()}"
 
 
 @pytest.mark.slow
