@@ -15,7 +15,7 @@ from anygpu.backend.lowerings.table import dtype_of
 from anygpu.backend.private import operators
 from anygpu.backend.tracing import Tracer
 from anygpu.compiler.graph import Graph
-from anygpu.compiler.plan import kernel_calls
+from anygpu.compiler.scheduling import schedule
 from anygpu.lang.capabilities import Capabilities
 from anygpu.runtime.description import nvidia_local_bytes
 from anygpu.runtime.instructions import matrix_speedup, nvidia_instructions
@@ -63,7 +63,7 @@ def calls(capabilities, op, *args):
         results = [leaf for leaf in operators.tree_leaves(tracer.call(op, *args)) if leaf is not None]
     results.sort(key=lambda result: tracer.base(result).serial)
     external |= {tracer.graph.place(tracer.read(result)).storage for result in results}
-    return kernel_calls(tracer.graph, external)
+    return [each.call for each in schedule(tracer.graph, external)]
 
 
 def sources(capabilities, op, *args):

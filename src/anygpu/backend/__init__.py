@@ -5,9 +5,10 @@ from __future__ import annotations
 import torch
 
 from anygpu.backend import attention, autocast, composites, eager, generators, module, structure, transfer, variants  # noqa: F401
+from anygpu.backend.compiled.script import CompiledGraph
 from anygpu.backend.library import KERNELS, KEY, NAME, library
 from anygpu.backend.lowerings import table
-from anygpu.backend.private import hub_kernels, operators, patches, registration
+from anygpu.backend.private import compilation, hub_kernels, operators, patches, registration
 
 
 def _serve_accelerator_module() -> None:
@@ -44,4 +45,5 @@ def register() -> None:
     patches.replace_generator_class(generators.Generator)
     patches.keep_transformers_off_the_fast_path()
     patches.name_device_for_dlpack(NAME)
+    compilation.serve_torch_compile(NAME, CompiledGraph)
     hub_kernels.admit_device(NAME)

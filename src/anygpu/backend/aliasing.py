@@ -24,7 +24,7 @@ def _tensors(args: Any, kwargs: Any) -> Iterator[tuple[torch.Tensor, int | None]
         yield from ((tensor, entry) for entry, tensor in entries if is_ours(tensor))
 
 
-def _overlapping(tensors: tuple[torch.Tensor, ...], written: set[int]) -> Iterator[tuple[int, int]]:
+def overlapping(tensors: tuple[torch.Tensor, ...], written: set[int]) -> Iterator[tuple[int, int]]:
     """Pairs of a written tensor and another that reaches into it. Sorting spares long lists a test of every pair."""
     unfinished: list[tuple[int, int]] = []
     for start, stop, position in sorted((*byte_range(each), at) for at, each in enumerate(tensors) if each.numel()):
@@ -45,7 +45,7 @@ def safe_call(op: Operator, args: Any, kwargs: Any, written: set[int]) -> Callab
     tensors, entries = zip(*_tensors(args, kwargs), strict=True)
     in_step = torch.Tag.pointwise in op.tags or op.name().startswith(("aten::copy_", "aten::_foreach_"))
     clashing = set()
-    for target, other in _overlapping(tensors, written):
+    for target, other in overlapping(tensors, written):
         one_by_one = works_on_lists(op) and len(args[0]) > 1
         same_entry = entries[target] == entries[other] or not one_by_one
         if in_step and same_entry and is_same_view(tensors[target], tensors[other]):

@@ -22,8 +22,8 @@ _default_dtype = torch.get_default_dtype
 _find_place = PLACES.get
 
 
-def _describe(arguments: Iterable[Any], key: list[Any], values: list[Any], numbers: list[int], late: bool) -> None:
-    """Sort the arguments into what selects a plan and what a plan takes. `planning._Inputs` keeps the same order."""
+def describe(arguments: Iterable[Any], key: list[Any], values: list[Any], numbers: list[int], late: bool) -> None:
+    """Sort the arguments into what selects a plan and what a plan takes. `planning.Inputs` keeps the same order."""
     for argument in arguments:
         kind = type(argument)
         if kind is _Tensor or isinstance(argument, _Tensor):
@@ -54,7 +54,7 @@ def _describe(arguments: Iterable[Any], key: list[Any], values: list[Any], numbe
                 key.append(argument.hex())
         elif kind is list or kind is tuple:
             key += list, len(argument)
-            _describe(argument, key, values, numbers, late)
+            describe(argument, key, values, numbers, late)
         elif kind is torch.device:
             key += argument, devices.current.index
         else:
@@ -73,10 +73,10 @@ def kernel_for(op: Operator) -> Callable[..., Any]:
         key: list[Any] = [_default_dtype()]
         values: list[Any] = []
         numbers: list[int] = []
-        _describe(args, key, values, numbers, late)
+        describe(args, key, values, numbers, late)
         if kwargs:
             key += kwargs
-            _describe(kwargs.values(), key, values, numbers, late)
+            describe(kwargs.values(), key, values, numbers, late)
         signature = tuple(key)
         routine = routines.get(signature) or routines.add(signature, routine_for(op, args, kwargs, late))
         return routine(args, kwargs, values, numbers)

@@ -15,6 +15,7 @@ from anygpu.backend.devices import DeviceLike
 from anygpu.backend.library import NAME
 from anygpu.runtime import discovery
 from anygpu.runtime.allocator import Allocator
+from anygpu.runtime.profiling import Profile
 
 
 def device_count() -> int:
@@ -153,6 +154,14 @@ def float32_stats(device: DeviceLike = None) -> dict[str, int]:
     opened, counts = devices.opened(device), np.empty(3, np.uint32)
     opened.read(opened.tally, 0, counts)
     return dict(zip(("two_pieces", "three_pieces", "plain"), counts.tolist(), strict=True))
+
+
+@contextlib.contextmanager
+def profile(device: DeviceLike = None) -> Iterator[Profile]:
+    """Record each kernel that the block launches, compiled or eager: its time, bytes, operations and source."""
+    result = Profile()
+    with devices.opened(device).profiling(result.kernels):
+        yield result
 
 
 def manual_seed(seed: int) -> None:

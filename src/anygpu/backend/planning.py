@@ -45,7 +45,7 @@ def _device_of(op: Operator, args: Any, kwargs: dict[str, Any]) -> torch.device:
     return found[0]
 
 
-class _Inputs:
+class Inputs:
     """Replaces a call's tensors and late numbers by meta stand-ins, in the order in which `eager` gathers them."""
 
     def __init__(self, tracer: Tracer, floats_are_late: bool) -> None:
@@ -135,7 +135,7 @@ def _on_cpu(op: Operator, device: torch.device, obstacle: Exception) -> Routine:
     return lambda args, kwargs, *_: fallback.run_on_cpu(op, args, kwargs, device, reason)
 
 
-def _planned(op: Operator, tracer: Tracer, inputs: _Inputs, result: Any, device: torch.device) -> Routine:
+def _planned(op: Operator, tracer: Tracer, inputs: Inputs, result: Any, device: torch.device) -> Routine:
     index = device.index
     returns_arguments = variants.outputs(op) or variants.is_in_place(op)
     metas = [] if returns_arguments else [leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
@@ -194,7 +194,8 @@ def routine_for(op: Operator, args: Any, kwargs: dict[str, Any], floats_are_late
         # Such as `clone` or `zeros`, which need nothing but copies.
         return parts
     tracer = Tracer(Graph(devices.opened(device).capabilities))
-    inputs = _Inputs(tracer, floats_are_late)
+    tracer.graph.origin = op.overloadpacket.__name__
+    inputs = Inputs(tracer, floats_are_late)
     with operators.plain_dispatch():
         try:
             result = tracer.call(op, *inputs.replace(args), **{k: inputs.replace(v) for k, v in kwargs.items()})

@@ -196,7 +196,10 @@ class _Attention:
         grid = Grid(*map(Divisor.of, (heads, turns, band)))
         arguments = schedule, grid, *inputs, *(result and _heads(result) for result in results)
         launch = KernelCall(kernel, arguments, batch * heads * turns, schedule.group_size)
-        graph.steps.append(Handwritten(launch, tuple(graph.realize(result).storage for result in written)))
+        storages = tuple(graph.realize(result).storage for result in written)
+        # Counts every score, masked or not, and one product over the keys' size and one over the values'.
+        operations = 2 * batch * sizes.heads * sizes.queries * sizes.keys * (sizes.key_size + sizes.value_size)
+        graph.steps.append(Handwritten(launch, storages, operations, (graph.origin,)))
 
     def add_single_pass(self, schedule: Schedule, inputs: Sequence[Any], of_key: Node, of_value: Node) -> Node:
         """Returns the queries' gradient, with padding."""

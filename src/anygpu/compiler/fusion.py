@@ -1,31 +1,36 @@
-"""Joins loops into kernels.
+"""Joins steps into kernels.
 
-A kernel gives each row to one team of work-items, which makes passes over it: reductions, stores along columns, and
-stores of the row's own results. A loop joins a kernel when it needs nothing from any other row.
+A kernel of loops gives each row to one team of work-items, which makes passes over it: reductions, stores along
+columns, and stores of the row's own results. A loop joins when it needs nothing from any other row. A product takes
+element-wise loops over its result as its epilogue.
 """
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from anygpu.compiler.alignment import Alignment, Names, align
 from anygpu.compiler.expressions import Storage
-from anygpu.compiler.index import Affine, Var, volume
+from anygpu.compiler.index import Affine, Var, coalesce, coordinates, dot, index_of, volume
 from anygpu.compiler.steps import Handwritten, Loop, Product, Step
 
+#: These keep a kernel within the smallest room for arguments: its storages, and its distinct sizes and constants.
 _MOST_STORAGES = 20
-_MOST_EXPRESSIONS = 600
+_MOST_PARAMETERS = 130
+_MOST_EPILOGUE_PARAMETERS = 36
 #: A loop may bring this many times the columns that a kernel's rows already have; more would starve it of rows.
 _COLUMN_GROWTH = 4
 
 
 class Member(NamedTuple):
-    """A loop in a kernel, with the kernel's names for its variables."""
+    """A loop in a kernel, with its variables in terms of the kernel's."""
 
     loop: Loop
-    names: dict[Var, Var]
+    names: Names
     columns: tuple[Var, ...]
 
     def loads(self) -> list[tuple[Storage, Affine]]:
@@ -34,93 +39,177 @@ class Member(NamedTuple):
     def store(self) -> tuple[Storage, Affine]:
         return self.loop.store.storage, self.loop.store.address.renamed(self.names)
 
+    def refined(self, names: Names) -> Member:
+        return self._replace(names=names | {old: new.renamed(names) for old, new in self.names.items()})
+
+    def agrees_with(self, other: Member) -> bool:
+        """Wherever one writes what the other touches, both must mean the very same element."""
+        (written, address), (other_written, other_address) = self.store(), other.store()
+        # Loops that only initialise a storage, as those of a concatenation do, write disjoint parts of it.
+        stores = [other.store()] if self.loop.overwrites or other.loop.overwrites else []
+        return not (
+            any(storage is written and at != address for storage, at in (*other.loads(), *stores))
+            or any(storage is other_written and at != other_address for storage, at in self.loads())
+        )
+
+
+def _is_plain(loop: Loop) -> bool:
+    return not (loop.in_order or loop.store.mask or loop.store.address.computed_terms)
+
+
+def _parameter_count(loops: Iterable[Loop]) -> int:
+    return len({key for loop in loops for key in loop.parameter_keys})
+
 
 @dataclass(eq=False)
 class Fused:
     """Loops that run as one kernel. The members of a pass share one loop over their columns."""
 
-    first: Loop
-    passes: list[list[Member]] = field(default_factory=list)
+    #: The loop that decides how the kernel spreads over the device: its first reduction, if it has one.
+    leader: Loop
+    rows: tuple[Var, ...]
+    columns: tuple[Var, ...]
+    passes: list[list[Member]]
 
-    def __post_init__(self) -> None:
-        self.passes.append([Member(self.first, {}, self.first.columns)])
+    @classmethod
+    def of(cls, loop: Loop) -> Fused:
+        return cls(loop, loop.rows, loop.columns, [[Member(loop, {}, loop.columns)]])
 
     @property
     def members(self) -> list[Member]:
         return [member for members in self.passes for member in members]
 
-    def try_to_add(self, loop: Loop) -> bool:
-        member = self._align(loop) if self._is_compatible(loop) else None
-        if member is None or not self._is_safe(member):
-            return False
-        last = self.passes[-1]
-        needs_a_total = any(other.loop.reduces and other.loop.store.storage in loop.reads for other in last)
-        if last[0].columns == member.columns and not needs_a_total:
-            last.append(member)
-        elif member.columns and any(other.columns and other.loop.overwrites for other in self.members):
-            # A later pass computes its inputs again, and they are gone.
-            return False
-        else:
-            self.passes.append([member])
-        return True
+    def read_back(self) -> set[Storage]:
+        """What one pass stores along the row and a later one loads: that is cheaper than computing it again."""
+        stored: set[Storage] = set()
+        result: set[Storage] = set()
+        for members in self.passes:
+            result |= stored.intersection(storage for member in members for storage in member.loop.reads)
+            stored |= {member.loop.store.storage for member in members if member.columns and not member.loop.reduces}
+        return result
 
-    def _is_compatible(self, loop: Loop) -> bool:
-        first, loops = self.first, [loop, *(member.loop for member in self.members)]
+    def with_loop(self, loop: Loop) -> Fused | None:
+        loops = [loop, *(member.loop for member in self.members)]
         storages = {storage for each in loops for storage in (*each.reads, each.store.storage)}
-        return (
-            not any(each.in_order or each.store.mask or each.store.address.computed_terms for each in (first, loop))
-            and loop.splits == first.splits
-            and (not loop.reduces or (first.reduces and loop.along_columns == first.along_columns))
-            and len(storages) <= _MOST_STORAGES
-            and sum(len(each.expressions) for each in loops) <= _MOST_EXPRESSIONS
-        )
-
-    def _align(self, loop: Loop) -> Member | None:
-        """Guess which variables are this kernel's rows, from memory that both touch. `_is_safe` checks the guess."""
-        accesses = [member.store() for member in self.members] + [a for m in self.members for a in m.loads()]
-        for storage, address in accesses:
-            for load in loop.loads:
-                if load.storage is not storage:
-                    continue
-                names: dict[Var, Var] = {}
-                for row in self.first.rows:
-                    wanted = row.extent, address.coefficient(row)
-                    matches = (
-                        v for v in loop.rows if v not in names and (v.extent, load.form.coefficient(v)) == wanted
-                    )
-                    if wanted[1] and (match := next(matches, None)):
-                        names[match] = row
-                others = tuple(variable for variable in loop.rows if variable not in names)
-                if len(names) == len(self.first.rows) and not (loop.reduces and others):
-                    return self._with_columns(loop, names, loop.columns or others)
-        return None
-
-    def _with_columns(self, loop: Loop, names: dict[Var, Var], columns: tuple[Var, ...]) -> Member | None:
-        if volume(columns) > (_COLUMN_GROWTH * volume(self.first.columns) if self.first.columns else 1):
+        if not (_is_plain(self.leader) and _is_plain(loop) and len(storages) <= _MOST_STORAGES):
             return None
-        extents = [variable.extent for variable in columns]
-        shared = next((m.columns for m in self.members if [v.extent for v in m.columns] == extents), columns)
-        return Member(loop, names | dict(zip(columns, shared, strict=True)), shared)
+        if _parameter_count(loops) > _MOST_PARAMETERS:
+            return None
+        joins = self._under_reduction if loop.reduces and not self.leader.reduces else self._beside
+        return next(filter(None, (joins(loop, alignment) for alignment in self._alignments(loop))), None)
 
-    def _is_safe(self, member: Member) -> bool:
-        """Wherever one member writes what another touches, both must mean the very same element."""
-        written, address = member.store()
-        for other in self.members:
-            other_written, other_address = other.store()
-            # Loops that only initialise a storage, as those of a concatenation do, write disjoint parts of it.
-            stores = [other.store()] if member.loop.overwrites or other.loop.overwrites else []
-            if any(storage is written and at != address for storage, at in (*other.loads(), *stores)):
-                return False
-            if any(storage is other_written and at != other_address for storage, at in member.loads()):
-                return False
-        return True
+    def _alignments(self, loop: Loop) -> Iterator[Alignment]:
+        """Guesses, from memory that both touch, at which of the loop's variables are this kernel's."""
+        accesses = [member.store() for member in self.members] + [at for member in self.members for at in member.loads()]
+        anchors = dict.fromkeys((at, load.form) for s, at in accesses for load in loop.loads if load.storage is s)
+        for ours, theirs in itertools.islice(anchors, 6):
+            alignment = align((*self.rows, *self.columns), ours, (*loop.rows, *loop.columns), theirs)
+            if alignment.shared.issuperset(alignment.refined(self.rows)):
+                yield alignment
+
+    def _refined(self, alignment: Alignment) -> Fused:
+        names = alignment.names((*self.rows, *self.columns))
+        passes = [
+            [member.refined(names)._replace(columns=alignment.refined(member.columns)) for member in members]
+            for members in self.passes
+        ]
+        return Fused(self.leader, alignment.refined(self.rows), alignment.refined(self.columns), passes)
+
+    def _under_reduction(self, loop: Loop, alignment: Alignment) -> Fused | None:
+        """Element-wise work becomes the first pass of a reduction over the same elements."""
+        rows, columns = alignment.refined(loop.rows), alignment.refined(loop.columns)
+        if not alignment.shared.issuperset((*rows, *columns)):
+            return None
+        producers = [member._replace(columns=columns) for member in self._refined(alignment).members]
+        member = Member(loop, alignment.names((*loop.rows, *loop.columns)), columns)
+        return Fused(loop, rows, columns, [producers])._appending(member)
+
+    def _beside(self, loop: Loop, alignment: Alignment) -> Fused | None:
+        kernel, leader = self._refined(alignment), self.leader
+        names, own_rows = alignment.names((*loop.rows, *loop.columns)), alignment.refined(loop.rows)
+        columns = tuple(variable for variable in own_rows if variable not in kernel.rows)
+        if not set(own_rows).issuperset(kernel.rows):
+            return None
+        if loop.reduces:
+            if columns or (loop.along_columns, loop.splits) != (leader.along_columns, leader.splits):
+                return None
+            columns = alignment.refined(loop.columns)
+        if volume(columns) > (_COLUMN_GROWTH * volume(kernel.columns) if kernel.columns else 1):
+            return None
+        if set(columns) == set(kernel.columns):
+            columns = kernel.columns
+        elif [variable.extent for variable in columns] == [variable.extent for variable in kernel.columns]:
+            if not set(columns).isdisjoint(kernel.columns):
+                return None
+            same = dict(zip(columns, index_of(kernel.columns), strict=True))
+            names, columns = {old: new.renamed(same) for old, new in names.items()}, kernel.columns
+        elif not set(columns).isdisjoint(kernel.columns):
+            return None
+        if leader.splits > 1 and columns != kernel.columns:
+            # Each split has only its own part of the row.
+            return None
+        return kernel._appending(Member(loop, names, columns))
+
+    def _appending(self, member: Member) -> Fused | None:
+        if not all(map(member.agrees_with, self.members)):
+            return None
+        *earlier, last = self.passes
+        needs_a_total = any(other.loop.reduces and other.loop.store.storage in member.loop.reads for other in last)
+        if last[0].columns == member.columns and not needs_a_total:
+            return Fused(self.leader, self.rows, self.columns, [*earlier, [*last, member]])
+        # A later pass computes its lazy inputs again, so theirs must still be there.
+        if self.leader.splits > 1 or (member.columns and any(m.columns and m.loop.overwrites for m in self.members)):
+            return None
+        return Fused(self.leader, self.rows, self.columns, [*self.passes, [member]])
 
 
-Kernel = Fused | Product | Handwritten
+@dataclass(eq=False)
+class Finished:
+    """A product, and the loops of its epilogue."""
+
+    product: Product
+    members: list[Member] = field(default_factory=list)
+
+    def with_loop(self, loop: Loop) -> Finished | None:
+        outer = tuple(itertools.chain(*self.product.axes[:3]))
+        # A product may make several attempts at a block, so its epilogue must not consume what it overwrites.
+        if loop.columns or loop.overwrites or not _is_plain(loop) or volume(loop.rows) != volume(outer):
+            return None
+        loops = [loop, *(member.loop for member in self.members)]
+        if self.product.split.extent > 1 or _parameter_count(loops) > _MOST_EPILOGUE_PARAMETERS:
+            return None
+        stores = dict([self.product.store[:2], *(member.store() for member in self.members)])
+        anchor = next((load for load in loop.loads if load.storage in stores), None)
+        names = anchor and _in_terms_of(outer, stores[anchor.storage], loop, anchor.form)
+        if not names:
+            return None
+        member = Member(loop, names, ())
+        if any(storage in stores and at != stores[storage] for storage, at in member.loads()):
+            return None
+        return Finished(self.product, [*self.members, member]) if all(map(member.agrees_with, self.members)) else None
+
+
+def _in_terms_of(outer: Sequence[Var], address: Affine, loop: Loop, loaded_at: Affine) -> Names | None:
+    """The loop's variables where it loads what `address` names, if that needs no division."""
+    loops = coalesce(loop.rows, loop.forms)
+    shape, strides = tuple(extent for _, extent in loops), tuple(loaded_at.coefficient(last) for last, _ in loops)
+    if min(strides) <= 0:
+        return None
+    moves = [coordinates(address.coefficient(variable), shape, strides) for variable in outer]
+    index = [dot(index_of(outer), [move[dim] for move in moves]) for dim in range(len(shape))]
+    if not all(map(Affine.stays_below, index, shape)):
+        return None
+    # A merged loop's whole count goes into its fastest variable.
+    return dict.fromkeys(loop.rows, Affine()) | {last: entry for (last, _), entry in zip(loops, index, strict=True)}
+
+
+Kernel = Fused | Finished | Handwritten
 
 
 def steps_of(kernel: Kernel) -> Sequence[Step | Handwritten]:
-    return [member.loop for member in kernel.members] if isinstance(kernel, Fused) else [kernel]
+    if isinstance(kernel, Handwritten):
+        return [kernel]
+    return [*([kernel.product] if isinstance(kernel, Finished) else []), *(member.loop for member in kernel.members)]
 
 
 def without_dead_steps(steps: Sequence[Step | Handwritten], needed: Iterable[Storage]) -> list[Step | Handwritten]:
@@ -158,25 +247,15 @@ def fuse(steps: Sequence[Step | Handwritten]) -> list[Kernel]:
         earliest = hazards.latest_conflict(step)
         # The kernel that it must follow, and later ones that read the same memory.
         places = sorted({earliest, *(hazards.read[storage] for storage in step.reads)})
-        for place in (place for place in places if place >= max(earliest, 0)):
+        for place in (place for place in places if place >= max(earliest, 0) and isinstance(step, Loop)):
             kernel = kernels[place]
-            if isinstance(kernel, Fused) and isinstance(step, Loop) and kernel.try_to_add(step):
+            assert isinstance(step, Loop)
+            if not isinstance(kernel, Handwritten) and (joined := kernel.with_loop(step)):
+                kernels[place] = joined
                 break
         else:
             place = len(kernels)
             assert isinstance(step, Loop | Product | Handwritten)
-            kernels.append(Fused(step) if isinstance(step, Loop) else step)
+            kernels.append(Fused.of(step) if isinstance(step, Loop) else Finished(step) if isinstance(step, Product) else step)
         hazards.record(step, place)
     return kernels
-
-
-def in_waves(kernels: Sequence[Kernel]) -> list[list[Kernel]]:
-    """Successive lists of kernels that do not depend on each other."""
-    waves: defaultdict[int, list[Kernel]] = defaultdict(list)
-    hazards = Hazards()
-    for kernel in kernels:
-        wave = 1 + max(hazards.latest_conflict(step) for step in steps_of(kernel))
-        waves[wave].append(kernel)
-        for step in steps_of(kernel):
-            hazards.record(step, wave)
-    return [waves[wave] for wave in sorted(waves)]

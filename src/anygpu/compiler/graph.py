@@ -67,7 +67,7 @@ class Node:
         sources: Sequence[Node] = (),
         cost: int = 0,
     ) -> None:
-        self.serial = next(graph.serials)
+        self.serial, self.origin = next(graph.serials), graph.origin
         self.graph, self.shape, self.dtype = graph, tuple(shape), dtype
         self.placement = compute if isinstance(compute, Placement) else None
         self.strides = self.placement.strides if self.placement else dense_strides(shape)
@@ -83,18 +83,25 @@ class Node:
     def size(self) -> int:
         return math.prod(self.shape)
 
-    def weight(self) -> tuple[int, int]:
-        """What computing one element costs, and how many storages that reads."""
-        seen, stack, cost, storages = {self}, [self], 0, set()
+    def _inlined(self) -> set[Node]:
+        """The nodes that computing this one visits, down to those in memory."""
+        seen, stack = {self}, [self]
         while stack:
             node = stack.pop()
-            if node.placement:
-                storages.add(node.placement.storage)
-                continue
-            cost += node._cost
-            stack += [source for source in node._sources if source not in seen]
-            seen.update(node._sources)
-        return cost + len(storages), len(storages)
+            if not node.placement:
+                stack += [source for source in node._sources if source not in seen]
+                seen.update(node._sources)
+        return seen
+
+    def weight(self) -> tuple[int, int]:
+        """What computing one element costs, and how many storages that reads."""
+        nodes = self._inlined()
+        storages = {node.placement.storage for node in nodes if node.placement}
+        return sum(node._cost for node in nodes if not node.placement) + len(storages), len(storages)
+
+    def origins(self) -> tuple[str, ...]:
+        working = sorted((node.serial, node.origin) for node in self._inlined() if node._cost and not node.placement)
+        return tuple(dict.fromkeys(origin for _, origin in working))
 
     def at(self, index: Sequence[Affine], mask: Expr | None = None) -> Expr:
         """One element. With a mask the index may be out of range where that fails, so the node goes to memory."""
@@ -115,6 +122,8 @@ class Graph:
         self.steps: list[Step | Handwritten] = []
         self.serials = itertools.count()
         self.overwrite_count = 0
+        #: The operator that is being added.
+        self.origin = ""
         #: Work that several steps can share, by whatever key its maker chose.
         self.shared: dict[Hashable, Any] = {}
         self._snapshots: dict[tuple[Storage, int], Storage] = {}
@@ -213,6 +222,7 @@ class Graph:
         return self._snapshots[storage, version]
 
     def add(self, step: Step) -> None:
+        step.origins = step.origins or (self.origin,)
         self.steps.append(step)
         if step.overwrites:
             self.overwrite_count += 1
@@ -228,7 +238,7 @@ class Graph:
 
         def loop_over(index: Index, loop_variables: Sequence[Var]) -> Loop:
             store = Store(storage, place.address(index), value.at(index))
-            return Loop(store=store, rows=tuple(loop_variables), overwrites=overwrites)
+            return Loop(store=store, rows=tuple(loop_variables), overwrites=overwrites, origins=value.origins())
 
         dims = variables(target.shape)
         address = place.address(index_of(dims))

@@ -61,9 +61,11 @@ class Affine:
     def computed_terms(self) -> list[Term]:
         return [term for term, _ in self.terms if not isinstance(term, Var)]
 
-    def renamed(self, names: Mapping[Var, Var]) -> Affine:
-        terms = ((names.get(term, term) if isinstance(term, Var) else term, factor) for term, factor in self.terms)
-        return Affine.sum(terms, self.constant)
+    def renamed(self, names: Mapping[Var, Affine]) -> Affine:
+        if not names:
+            return self
+        forms = [names.get(term) or Affine.of(term) if isinstance(term, Var) else Affine.of(term) for term, _ in self.terms]
+        return dot(forms, [factor for _, factor in self.terms], self.constant)
 
     def at(self, values: Mapping[Var, int]) -> Affine:
         """With some variables fixed."""

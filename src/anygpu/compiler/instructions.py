@@ -6,7 +6,7 @@ Equal work is numbered once, and a load of what the kernel itself stores takes t
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Container, Hashable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from anygpu.compiler import expressions as ex
@@ -91,13 +91,13 @@ class Flattener:
             self._instructions.append(instruction)
         return self._numbers[key]
 
-    def _form(self, form: Affine, names: Mapping[Var, Var], known: Mapping[Any, int]) -> Affine:
+    def _form(self, form: Affine, names: Mapping[Var, Affine], known: Mapping[Any, int]) -> Affine:
         terms = (
             (t if isinstance(t, Var) else self._terms[known[t]], factor) for t, factor in form.renamed(names).terms
         )
         return Affine.sum(terms, form.constant)
 
-    def _flatten(self, expr: ex.Expr, names: Mapping[Var, Var], known: Mapping[ex.Expr, int], columns: Hashable) -> int:
+    def _flatten(self, expr: ex.Expr, names: Mapping[Var, Affine], known: Mapping[ex.Expr, int], columns: Hashable) -> int:
         operands = tuple(known[operand] for operand in expr.inputs)
         varies = any(self._instructions[operand].varies for operand in operands)
         kind: Any
@@ -133,7 +133,7 @@ class Flattener:
         key = kind, expr.dtype, operands, None if kind == "constant" else detail, identity
         return self._number(key, Instruction(kind, expr.dtype, operands, detail, varies))
 
-    def add_store(self, store: Store, names: Mapping[Var, Var], columns: Hashable, *, kept: bool) -> list[int]:
+    def add_store(self, store: Store, names: Mapping[Var, Affine], columns: Hashable, *, kept: bool) -> list[int]:
         """Returns the store's reductions and scans. A store that is not `kept` only serves later loads."""
         known: dict[ex.Expr, int] = {}
         totals = []
@@ -151,6 +151,10 @@ class Flattener:
                 value = source if self._instructions[source].dtype.computed_as is last.dtype.computed_as else value
             self._writes.append((place, value, known[store.mask] if store.mask else None))
         return totals
+
+    def forget(self, storages: Container[Storage]) -> None:
+        """From here on, loads from these really load what was stored."""
+        self._stored = {place: value for place, value in self._stored.items() if place.storage not in storages}
 
     def add_value(self, root: ex.Expr) -> int:
         known: dict[ex.Expr, int] = {}

@@ -6,7 +6,7 @@ import copy
 import functools
 import itertools
 import math
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Sequence
 
 from anygpu.compiler import loop_kernel
 from anygpu.compiler.expressions import Storage
@@ -24,9 +24,10 @@ from anygpu.tuning import loops as tuning
 def _flatten(kernel: Fused, kept: Container[Storage]) -> tuple[Flattener, list[tuple[tuple[Var, ...], Pass, slice]]]:
     """Each pass with its column variables and its range of the writes. A reduction is stored by a pass of its own."""
     flattener = Flattener([variable for member in kernel.members for variable in member.columns])
-    passes = []
+    passes, read_back = [], kernel.read_back()
     for members in kernel.passes:
         columns, totals = members[0].columns, []
+        flattener.forget(read_back)
         start = flattener.write_count
         for reducing in (False, True):
             middle = flattener.write_count
@@ -43,18 +44,18 @@ def _flatten(kernel: Fused, kept: Container[Storage]) -> tuple[Flattener, list[t
 
 def loop_call(kernel: Fused, kept: Container[Storage], capabilities: Capabilities) -> KernelCall:
     """Only stores to `kept` storages reach memory."""
-    first, on_gpu = kernel.first, capabilities.parallel_groups
+    leader, on_gpu = kernel.leader, capabilities.parallel_groups
     flattener, passes = _flatten(kernel, kept)
     forms = flattener.forms
-    row_loops = coalesce(first.rows, forms)
+    row_loops = coalesce(kernel.rows, forms)
     column_loops = {columns: coalesce(columns, forms) for columns, _, _ in passes if columns}
-    vector_loops = [loops[-1][0] for loops in (column_loops.values() if first.along_columns else [row_loops])]
+    vector_loops = [loops[-1][0] for loops in (column_loops.values() if leader.along_columns else [row_loops])]
     steps = [(place.storage.dtype.size, [*map(place.address.coefficient, vector_loops)]) for place in flattener.places]
     contiguous_sizes = [size for size, along in steps if 1 in along]
     # A loop in order has nothing to gain from vectors unless it stores them whole.
-    width = 1 if first.in_order and 1 not in steps[-1][1] else tuning.vector_width(contiguous_sizes, capabilities)
-    elements = volume(first.rows) * max(map(volume, column_loops), default=1)
-    dtype = index_type(max(flattener.largest_index(), volume(first.rows), *map(volume, column_loops)))
+    width = 1 if leader.in_order and 1 not in steps[-1][1] else tuning.vector_width(contiguous_sizes, capabilities)
+    elements = volume(kernel.rows) * max(map(volume, column_loops), default=1)
+    dtype = index_type(max(flattener.largest_index(), volume(kernel.rows), *map(volume, column_loops)))
     all_loops = [variable for loops in (row_loops, *column_loops.values()) for variable, _ in loops]
     instructions, writes = flattener.finish(all_loops, vector_loops, width, dtype, on_gpu=on_gpu)
 
@@ -73,40 +74,39 @@ def loop_call(kernel: Fused, kept: Container[Storage], capabilities: Capabilitie
 
     row_units, teams = math.prod(units(row_loops)), None
     split_share = {
-        columns: tuning.split_share(math.prod(units(loops)), first.splits, first.along_columns)
+        columns: tuning.split_share(math.prod(units(loops)), leader.splits, leader.along_columns)
         for columns, loops in column_loops.items()
     }
-    if on_gpu and first.reduces:
+    if on_gpu and leader.reduces:
         bits = tuning.member_bits(
-            row_units, split_share[first.columns], first.along_columns, first.splits, capabilities
+            row_units, split_share[kernel.columns], leader.along_columns, leader.splits, capabilities
         )
-        share, teams = tuning.GROUP_SIZE >> bits, Teams(Parameter(bits, name="member_bits"), first.along_columns)
+        share, teams = tuning.GROUP_SIZE >> bits, Teams(Parameter(bits, name="member_bits"), leader.along_columns)
     else:
-        share = tuning.row_share(row_units, elements, first.splits, not first.along_columns, capabilities)
+        share = tuning.row_share(row_units, elements, leader.splits, not leader.along_columns, capabilities)
     groups = -(-row_units // share)
     spaces = {columns: space(loops, split_share[columns]) for columns, loops in column_loops.items()}
     program = Program(
         instructions=instructions,
         rows=space(row_loops, share),
         passes=tuple(work._replace(columns=spaces.get(columns), writes=writes[part]) for columns, work, part in passes),
-        split_groups=Divisor.of(groups) if first.reduces else None,
-        split_stride=Parameter(first.split_stride, dtype, "split_stride") if first.reduces else None,
+        split_groups=Divisor.of(groups) if leader.reduces else None,
+        split_stride=Parameter(leader.split_stride, dtype, "split_stride") if leader.reduces else None,
         teams=teams,
     )
-    return KernelCall(loop_kernel.fused, (program,), groups * first.splits, tuning.GROUP_SIZE if on_gpu else 1)
+    return KernelCall(loop_kernel.fused, (program,), groups * leader.splits, tuning.GROUP_SIZE if on_gpu else 1)
 
 
-def batch_calls(calls: Sequence[KernelCall], capabilities: Capabilities) -> Iterator[KernelCall]:
-    """Few launches for independent calls of one program, such as an optimizer's updates."""
-    slots = min(4 if len(calls) <= 4 else 16, capabilities.argument_bytes // calls[0].argument_bytes)
-    if min(slots, len(calls)) < 2:
-        yield from calls
-        return
-    for start in range(0, len(calls), slots):
-        part = calls[start : start + slots]
-        programs = [call.arguments[0] for call in part]
-        ends = list(itertools.accumulate(call.groups for call in part))
-        # Spare slots hold copies that no workgroup reaches, so that one program serves any number of calls.
-        programs += [replace_leaves(programs[0], functools.cache(copy.copy)) for _ in range(slots - len(part))]
-        first_groups = tuple(Parameter(ends[min(slot, len(part) - 1)], name="first_group") for slot in range(slots - 1))
-        yield KernelCall(loop_kernel.batched, (tuple(programs), first_groups), ends[-1], part[0].group_size)
+def batch_slots(call: KernelCall, count: int, capabilities: Capabilities) -> int:
+    """How many of `count` such calls share a launch. Few sizes of batch keep the programs few."""
+    return max(1, min(1 if count == 1 else 4 if count <= 4 else 16, capabilities.argument_bytes // call.argument_bytes))
+
+
+def batched_call(calls: Sequence[KernelCall], slots: int) -> KernelCall:
+    """One launch for independent calls of one program."""
+    programs = [call.arguments[0] for call in calls]
+    ends = list(itertools.accumulate(call.groups for call in calls))
+    # Spare slots hold copies that no workgroup reaches, so that one program serves any number of calls.
+    programs += [replace_leaves(programs[0], functools.cache(copy.copy)) for _ in range(slots - len(calls))]
+    first_groups = tuple(Parameter(ends[min(slot, len(calls) - 1)], name="first_group") for slot in range(slots - 1))
+    return KernelCall(loop_kernel.batched, (tuple(programs), first_groups), ends[-1], calls[0].group_size)

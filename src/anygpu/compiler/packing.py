@@ -6,7 +6,7 @@ A copy is as large as its tensor. Windows of a convolution stay views on it.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -44,6 +44,11 @@ class Factor:
     def operand(self) -> Operand:
         placement = self.node.graph.realize(self.node)
         return Operand(placement.storage, placement.address(self.index), self._bounds())
+
+    def identity(self) -> Hashable:
+        """Equal for factors with the same elements. It puts them in memory, so that copies can fuse with that."""
+        placement = self.node.graph.realize(self.node)
+        return placement, self.node.shape
 
     def arrangements(self) -> list[Arrangement]:
         """The layouts that a copy may take, the cheapest to make first."""
@@ -123,7 +128,7 @@ def split(factor: Factor, arrangement: Arrangement, depth: Sequence[Var], tie_di
     graph = factor.node.graph
     moves = (any(entry.coefficient(variable) for variable in depth) for entry in factor.index)
     summed = tuple(dim for dim, is_summed in enumerate(moves) if is_summed or dim in factor.bounded)
-    key = split, factor.node, arrangement, summed, tie_direction
+    key = split, factor.identity(), arrangement, summed, tie_direction
     if key not in graph.shared:
         graph.shared[key] = _split(factor.node, arrangement, summed, tie_direction)
     planes, row_facts = graph.shared[key]

@@ -2,107 +2,118 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Collection, Hashable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from anygpu.compiler.expressions import Storage
-from anygpu.compiler.fusion import Fused, fuse, in_waves, steps_of, without_dead_steps
 from anygpu.compiler.graph import Graph
 from anygpu.compiler.instructions import FAULT, TALLY
-from anygpu.compiler.loop_calls import batch_calls, loop_call
-from anygpu.compiler.product_calls import product_call
-from anygpu.compiler.steps import Handwritten
+from anygpu.compiler.memory_plan import byte_count, plan_memory
+from anygpu.compiler.scheduling import schedule
 from anygpu.lang.arguments import Late
-from anygpu.lang.kernel import KernelCall
 from anygpu.runtime.allocator import Block
 from anygpu.runtime.device import Device, Launch
 
 Entry = TypeVar("Entry")
 
 
-def kernel_calls(graph: Graph, external: Collection[Storage]) -> list[KernelCall]:
-    """The calls that give the `external` storages their values."""
-    capabilities = graph.capabilities
-    kernels = fuse(without_dead_steps(graph.steps, external))
-    users: defaultdict[Storage, set[object]] = defaultdict(set)
-    for kernel in kernels:
-        for step in steps_of(kernel):
-            for storage in (*step.reads, *step.writes):
-                users[storage].add(kernel)
-    kept = {storage for storage, found in users.items() if len(found) > 1 or storage in external}
-    calls = []
-    for wave in in_waves(kernels):
-        alike: defaultdict[Hashable, list[KernelCall]] = defaultdict(list)
-        for kernel in wave:
-            if isinstance(kernel, Fused):
-                call = loop_call(kernel, kept, capabilities)
-                alike[call.key].append(call)
-            elif isinstance(kernel, Handwritten):
-                calls.append(kernel.call)
-            else:
-                calls.append(product_call(kernel, capabilities))
-        for group in alike.values():
-            calls += batch_calls(group, capabilities)
-    return calls
+class _Stage(NamedTuple):
+    launches: list[Launch]
+    #: Blocks to take first: a number to release each by, its size, and the places and offsets of what lies in it.
+    taken: list[tuple[int, int, list[tuple[int, int]]]]
+    released: list[int]
+    #: The external storages that are first and last used here, each with its place in the frame.
+    first_used: list[tuple[Storage, int]]
+    last_used: list[Storage]
 
 
 class Plan:
-    """`run` takes one flat list, in the order of `signature`: a number for each `Late`, and for each storage the
+    """A run takes one flat list, in the order of `signature`: a number for each `Late`, and for each storage the
     driver's buffer and a byte offset.
     """
 
-    __slots__ = ("_constants", "_device", "_is_brief", "_launches", "_reports_faults", "_temporary_bytes")
+    __slots__ = ("_constants", "_device", "_is_brief", "_only_launches", "_reports_faults", "_stages")
 
     def __init__(self, graph: Graph, device: Device, signature: Sequence[Storage | Late]) -> None:
         external = {entry for entry in signature if isinstance(entry, Storage)}
-        calls = kernel_calls(graph, external)
-        handles: list[Any] = list(dict.fromkeys(buffer.handle for call in calls for buffer in call.buffers))
-        temporaries = [handle for handle in handles if handle not in (FAULT, TALLY) and handle not in external]
-        # The frame is the constants and then these entries, so their places count from its end.
-        places: dict[Any, int] = {FAULT: 0, TALLY: 2}
+        scheduled = schedule(graph, external)
+        calls = [each.call for each in scheduled]
+        handles: list[list[Any]] = [list(dict.fromkeys(buffer.handle for buffer in call.buffers)) for call in calls]
+        uses = [[handle for handle in each if isinstance(handle, Storage)] for each in handles]
+        temporaries = dict.fromkeys(storage for each in uses for storage in each if storage not in external)
+        # A frame is the temporaries' places, the constants, and then the signature, whose places count from its end.
+        self._constants: list[Any] = [device.fault.buffer, device.fault.offset, device.tally.buffer, device.tally.offset]
+        places: dict[Any, int] = {FAULT: 0, TALLY: 2} | {each: 4 + 2 * at for at, each in enumerate(temporaries)}
+        self._constants += [None, 0] * len(temporaries)
         end = 0
-        for entry in reversed([*signature, *temporaries]):
+        for entry in reversed(signature):
             end -= 2 if isinstance(entry, Storage) else 1
             places[entry] = end
+        kernels = device.programs.kernels(calls)
+        launches = [Launch(k, call, places, self._constants, work) for k, (call, work) in zip(kernels, scheduled, strict=True)]
+        self._stages = []
+        for stage in plan_memory(uses, external, graph.capabilities.buffer_bytes):
+            taken = [(places[s], byte_count(s), [(places[s], 0)]) for s in stage.first_used if s not in external]
+            released = [places[storage] for storage in stage.last_used if storage not in external]
+            if stage.offsets:
+                taken.append((0, stage.shared_bytes, [(places[s], offset) for s, offset in stage.offsets.items()]))
+                released.append(0)
+            first_used = [(storage, places[storage]) for storage in stage.first_used if storage in external]
+            last_used = [storage for storage in stage.last_used if storage in external]
+            self._stages.append(_Stage([launches[at] for at in stage.launches], taken, released, first_used, last_used))
         self._device = device
-        self._reports_faults = FAULT in handles
-        self._is_brief = not graph.capabilities.parallel_groups and all(call.groups == 1 for call in calls)
-        self._temporary_bytes = [storage.length * storage.dtype.size for storage in temporaries]
-        self._constants: list[Any] = [
-            device.fault.buffer,
-            device.fault.offset,
-            device.tally.buffer,
-            device.tally.offset,
-        ]
-        self._launches = [Launch(device.programs.kernel(call), call, places, self._constants) for call in calls]
+        self._only_launches = None if temporaries else launches
+        self._reports_faults = any(FAULT in each for each in handles)
+        # Launches that wait keep their frame, which a later stage would change.
+        on_one_core = not graph.capabilities.parallel_groups and all(call.groups == 1 for call in calls)
+        self._is_brief = on_one_core and len(self._stages) == 1
 
     def run(self, values: list[Any]) -> None:
-        device = self._device
-        frame = self._constants + values
-        if not self._temporary_bytes:
-            device.launch(self._launches, frame, self._reports_faults, self._is_brief)
-            return
-        allocator = device.allocator
-        blocks: list[Block] = []
+        if self._only_launches is None:
+            self.run_in_stages(values, None, None)
+        else:
+            self._device.launch(self._only_launches, self._constants + values, self._reports_faults, self._is_brief)
+
+    def run_in_stages(
+        self,
+        values: list[Any],
+        provide: Callable[[Storage], Sequence[Any]] | None,
+        retire: Callable[[Storage], object] | None,
+    ) -> None:
+        """`provide` gives the buffer and offset of a storage whose buffer is None, when it is first needed. `retire`
+        hears of each external storage after its last use.
+        """
+        device, allocator, frame = self._device, self._device.allocator, self._constants + values
+        blocks: dict[int, Block] = {}
         try:
-            for byte_count in self._temporary_bytes:
-                blocks.append(block := allocator.allocate(byte_count))
-                frame += block.buffer, block.offset
-            device.launch(self._launches, frame, self._reports_faults, self._is_brief)
+            for launches, taken, released, first_used, last_used in self._stages:
+                for storage, place in first_used:
+                    if provide and frame[place] is None:
+                        frame[place], frame[place + 1] = provide(storage)
+                for number, size, contents in taken:
+                    block = blocks[number] = allocator.allocate(size)
+                    for place, offset in contents:
+                        frame[place], frame[place + 1] = block.buffer, block.offset + offset
+                device.launch(launches, frame, self._reports_faults, self._is_brief)
+                for number in released:
+                    allocator.release(blocks.pop(number))
+                if retire:
+                    for storage in last_used:
+                        retire(storage)
         finally:
-            for block in blocks:
+            for block in blocks.values():
                 allocator.release(block)
 
 
 class PlanCache(dict[Hashable, Entry]):
     """Plans by signature. When it is full the oldest make way; their programs stay compiled."""
 
-    CAPACITY = 2048
+    def __init__(self, capacity: int = 2048) -> None:
+        self._capacity = capacity
 
     def add(self, signature: Hashable, entry: Entry) -> Entry:
-        if len(self) >= self.CAPACITY:
-            for oldest in list(self)[: self.CAPACITY // 4]:
+        if len(self) >= self._capacity:
+            for oldest in list(self)[: self._capacity // 4]:
                 self.pop(oldest, None)
         self[signature] = entry
         return entry

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 from anygpu.compiler.evaluation import Point
+from anygpu.compiler.expressions import Storage
+from anygpu.compiler.fusion import Finished
 from anygpu.compiler.index import coalesce, volume
 from anygpu.compiler.instructions import TALLY, Flattener, Instruction, Write, index_type
-from anygpu.compiler.steps import Attempt, Operand, Product
+from anygpu.compiler.steps import Attempt, Operand
 from anygpu.compiler.views import Traversal, axis_of
 from anygpu.kernels.compensated import Way, compensated_matmul
 from anygpu.kernels.matmul import Output, Shape, matmul
@@ -42,9 +44,10 @@ class _Epilogue(NamedTuple):
         return holds
 
 
-def _way(step: Product, attempt: Attempt, a: View, b: View, on_gpu: bool) -> Way:
-    flattener = Flattener()
-    flattener.add_store(attempt.store, {}, (), kept=True)
+def _way(kernel: Finished, kept: Container[Storage], attempt: Attempt, a: View, b: View, on_gpu: bool) -> Way:
+    step, flattener = kernel.product, Flattener()
+    for store, names in ((attempt.store, {}), *((member.loop.store, member.names) for member in kernel.members)):
+        flattener.add_store(store, names, (), kept=store.storage in kept)
     fails, hopeless = (flattener.add_value(each) if each else None for each in (attempt.fails, attempt.hopeless))
     batch, rows, columns = (coalesce(group, flattener.forms) for group in step.axes[:3])
     width = VECTOR_BYTES // step.store.storage.dtype.size if on_gpu else 1
@@ -59,14 +62,15 @@ def _way(step: Product, attempt: Attempt, a: View, b: View, on_gpu: bool) -> Way
     return Way(attempt.schedule, a, b, output, skips)
 
 
-def product_call(step: Product, capabilities: Capabilities) -> KernelCall:
+def product_call(kernel: Finished, kept: Container[Storage], capabilities: Capabilities) -> KernelCall:
+    step = kernel.product
     on_gpu, axes, shape = capabilities.parallel_groups, step.axes, Shape(*map(volume, step.axes))
 
     @functools.cache
     def views(a: Operand, b: Operand) -> tuple[View, View]:
         return Traversal(a, axes, axes.rows).view(on_gpu), Traversal(b, axes, axes.columns).view(on_gpu)
 
-    ways = tuple(_way(step, attempt, *views(attempt.a, attempt.b), on_gpu) for attempt in step.attempts)
+    ways = tuple(_way(kernel, kept, attempt, *views(attempt.a, attempt.b), on_gpu) for attempt in step.attempts)
     schedule, a, b, output, _ = ways[0]
     grid, size = schedule.grid(shape, step.blocks), (step.blocks.groups(shape), schedule.group_size)
     if len(ways) == 1:

@@ -2,12 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, reduce
 from typing import NamedTuple
 
-from anygpu.compiler.expressions import Expr, Load, Position, Reduce, Storage, both, cast, masked, walk, within
+from anygpu.compiler.expressions import (
+    Constant,
+    Expr,
+    Load,
+    Position,
+    Reduce,
+    Storage,
+    both,
+    cast,
+    masked,
+    walk,
+    within,
+)
 from anygpu.compiler.index import Affine, Var
 from anygpu.kernels.matmul import Blocks, Schedule
 from anygpu.lang.kernel import KernelCall
@@ -29,6 +41,8 @@ class Step:
     store: Store
     #: Whether the elements held values before. Steps that only initialise a storage touch disjoint parts of it.
     overwrites: bool = False
+    #: The operators that it computes, for profiles.
+    origins: tuple[str, ...] = ()
 
     @cached_property
     def expressions(self) -> list[Expr]:
@@ -53,6 +67,8 @@ class Handwritten:
 
     call: KernelCall
     writes: tuple[Storage, ...]
+    operations: int = 0
+    origins: tuple[str, ...] = ()
     overwrites = False
 
     @property
@@ -75,6 +91,21 @@ class Loop(Step):
     @cached_property
     def reduces(self) -> bool:
         return any(isinstance(expr, Reduce) and not expr.running for expr in self.expressions)
+
+    @property
+    def forms(self) -> list[Affine]:
+        return [self.store.address, *(expr.form for expr in self.expressions if isinstance(expr, Position))]
+
+    @cached_property
+    def parameter_keys(self) -> set[Hashable]:
+        """Roughly one for each parameter that it brings to a kernel."""
+        keys: set[Hashable] = {expr for expr in self.expressions if isinstance(expr, Constant)}
+        for form in self.forms:
+            steps = tuple(factor for _, factor in form.terms)
+            keys.update((steps, position) for position, step in enumerate(steps) if step != 1)
+        places = [(load.storage, load.form) for load in self.loads] + [self.store[:2]]
+        positions = {expr.form for expr in self.expressions if type(expr) is Position}
+        return keys | positions | {(storage, form.constant) for storage, form in places}
 
     @property
     def in_order(self) -> bool:

@@ -78,7 +78,10 @@ class KernelCall:
         return self.function.__name__.strip("_") + "_kernel"
 
     def source(self, capabilities: Capabilities) -> str:
-        """OpenCL C for this call, checked against the device's limits."""
+        return self.traced(capabilities)("")
+
+    def traced(self, capabilities: Capabilities) -> Callable[[str], str]:
+        """Checks the call against the device's limits. The result gives its OpenCL C, with a suffix on global names."""
         with ir.tracing(self.group_size) as trace:
             self.function(*self.arguments)
         private_limit = _PRIVATE_BYTES_ACROSS_BARRIER if trace.has_barrier else capabilities.private_bytes
@@ -90,8 +93,12 @@ class KernelCall:
         ):
             if needed > limit:
                 raise ir.KernelError(f"{self.name} needs {needed} {what}, and the device allows {limit}")
-        printer = Printer()
-        source = printer.kernel(self.name, trace, self.buffers, [*self._fields[0], *self._fields[1]])
-        if printer.uses_float64 and not capabilities.float64:
-            raise TypeError("this device has no float64; convert the tensors to float32, or keep them on the CPU")
-        return source
+
+        def printed(suffix: str) -> str:
+            printer = Printer(suffix)
+            source = printer.kernel(self.name, trace, self.buffers, [*self._fields[0], *self._fields[1]])
+            if printer.uses_float64 and not capabilities.float64:
+                raise TypeError("this device has no float64; convert the tensors to float32, or keep them on the CPU")
+            return source
+
+        return printed

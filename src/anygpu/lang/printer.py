@@ -33,7 +33,9 @@ def _suffix(width: int) -> str:
 class Printer:
     """Prints one kernel. A vector of bool is OpenCL's mask: an int vector of 0 and -1."""
 
-    def __init__(self) -> None:
+    def __init__(self, suffix: str = "") -> None:
+        """`suffix` ends each global name, so that several kernels can share a program."""
+        self._suffix = suffix
         self.uses_float64 = False
         self._names: dict[ir.Symbol, str] = {}
         self._counts: Counter[str] = Counter()
@@ -64,10 +66,10 @@ class Printer:
             *self._typedefs.values(),
             "typedef struct {",
             *(f"  {field}" for field in fields),
-            "} Given;",
+            f"}} Given{self._suffix};",
             *(f"__attribute__(({attribute}))" for attribute in required),
             f"__kernel __attribute__((reqd_work_group_size({trace.group_size}, 1, 1)))",
-            f"void {name}({', '.join(signature)}, const Given given) {{",
+            f"void {name}{self._suffix}({', '.join(signature)}, const Given{self._suffix} given) {{",
             *(f"  {line}" for line in prologue),
             *body,
             "}",
@@ -163,8 +165,8 @@ class Printer:
             return f"*(__{pointer.space} {c_type} *)({address})"
         # PoCL builds vloadn and vstoren from small pieces, which its optimiser often fails to join again.
         attributes = f"__attribute__((packed, aligned({value.dtype.size})))"
-        self._typedefs[c_type] = f"typedef struct {attributes} {{ {c_type} lanes; }} unaligned_{c_type};"
-        return f"((__{pointer.space} unaligned_{c_type} *)({address}))->lanes"
+        self._typedefs[c_type] = f"typedef struct {attributes} {{ {c_type} lanes; }} unaligned_{c_type}{self._suffix};"
+        return f"((__{pointer.space} unaligned_{c_type}{self._suffix} *)({address}))->lanes"
 
     def _expression(self, let: ir.Let) -> str:
         result, operation, operands = let.result, let.operation, let.operands

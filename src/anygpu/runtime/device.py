@@ -12,7 +12,8 @@ import os
 import signal
 import threading
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from operator import itemgetter
 from typing import Any, NoReturn
 
@@ -24,6 +25,7 @@ from anygpu.runtime import pocl
 from anygpu.runtime.allocator import Allocator, Block
 from anygpu.runtime.description import Description
 from anygpu.runtime.errors import ForkError, fault_error
+from anygpu.runtime.profiling import KernelRun, Work
 from anygpu.runtime.programs import Programs
 
 #: Commands go to the driver in batches, and a launch waits while too many batches are queued.
@@ -61,9 +63,9 @@ class Launch:
     must begin.
     """
 
-    __slots__ = ("group_size", "kernel", "pack", "pick_buffers", "pick_numbers", "struct_position", "work_items")
+    __slots__ = ("group_size", "kernel", "pack", "pick_buffers", "pick_numbers", "struct_position", "work", "work_items")
 
-    def __init__(self, kernel: cl.Kernel, call: KernelCall, places: Mapping[Any, int], constants: list[Any]) -> None:
+    def __init__(self, kernel: cl.Kernel, call: KernelCall, places: Mapping[Any, int], constants: list[Any], work: Work) -> None:
         def constant(value: object) -> int:
             constants.append(value)
             return len(constants) - 1
@@ -71,7 +73,7 @@ class Launch:
         packer, tail = call.packing()
         buffers = [places[buffer.handle] for buffer in call.buffers]
         pairs = [place for position, buffer in enumerate(buffers) for place in (constant(position), buffer)]
-        self.kernel = kernel
+        self.kernel, self.work = kernel, work
         self.pick_buffers: Callable[[list[Any]], Any] = itemgetter(*pairs)
         numbers = [*(buffer + 1 for buffer in buffers), *(places[late] for late in call.late), constant(tail)]
         self.pick_numbers: Callable[[list[Any]], Any] = itemgetter(*numbers)
@@ -95,6 +97,7 @@ class Device:
         self._batch: list[cl.Event] = []
         self._batches: deque[list[cl.Event]] = deque()
         self.launch_count = 0
+        self._profiled: list[tuple[Launch, cl.Event]] | None = None
         self.programs = Programs(self._context, description)
         self.allocator = Allocator(self._create_buffer, self.capabilities.buffer_bytes, self.capabilities.memory_bytes)
         #: Where kernels report a fault, as three int64.
@@ -170,6 +173,8 @@ class Device:
                 kernel._set_arg_multi(launch.pick_buffers(frame))
                 kernel._set_arg_buf(launch.struct_position, launch.pack(*launch.pick_numbers(frame)))
                 self._batch.append(_enqueue(queue, kernel, launch.work_items, launch.group_size))
+                if self._profiled is not None:
+                    self._profiled.append((launch, self._batch[-1]))
         if len(self._batch) >= _BATCH_COMMANDS:
             self._submit()
 
@@ -179,7 +184,7 @@ class Device:
         memory = [part for block in blocks for part in (block.buffer, block.offset)]
         constants: list[Any] = []
         places = {block: 2 * position - len(memory) for position, block in enumerate(blocks)}
-        self.launch([Launch(self.programs.kernel(call), call, places, constants)], constants + memory)
+        self.launch([Launch(*self.programs.kernels([call]), call, places, constants, Work(call.name))], constants + memory)
 
     def _record(self, event: cl.Event) -> None:
         self._batch.append(event)
@@ -236,6 +241,32 @@ class Device:
             event = cl.enqueue_marker(self._queue)
             self._queue.flush()
             return event
+
+    @contextmanager
+    def profiling(self, runs: list[KernelRun]) -> Iterator[None]:
+        """Time stamps slow a queue down, so another one stands in meanwhile."""
+        with self._lock:
+            if self._profiled is not None:
+                raise RuntimeError("this device is being profiled already")
+            self.synchronize()
+            usual, profiled = self._queue, []
+            self._queue = cl.CommandQueue(self._context, properties=cl.command_queue_properties.PROFILING_ENABLE)
+            self._profiled = profiled
+        try:
+            yield
+        finally:
+            with self._lock:
+                try:
+                    self.synchronize()
+                finally:
+                    self._queue, self._profiled = usual, None
+        # Apple's GPUs count ticks of 24 MHz, where others count nanoseconds.
+        tick = 125e-9 / 3 if self.description.name.startswith("Apple") and self.description.kind != "CPU" else 1e-9
+        for launch, event in profiled:
+            start, stop, origin = event.profile.start, event.profile.end, profiled[0][1].profile.start
+            label, *amounts = launch.work
+            times = (start - origin) * tick, (stop - start) * tick
+            runs.append(KernelRun(label, self.description.name, *times, *amounts, self.programs.sources[launch.kernel]))
 
     def synchronize(self) -> None:
         with self._lock:

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import hashlib
+import logging
+import os
 import re
 import threading
-from collections.abc import Hashable
-from typing import cast
+import time
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple, cast
 
 import pyopencl as cl
 from pyopencl._cl import _Program
@@ -15,6 +20,18 @@ from anygpu.lang.kernel import KernelCall
 from anygpu.runtime import cache, pocl
 from anygpu.runtime.description import Description
 from anygpu.runtime.errors import BuildError
+
+_BATCH_KERNELS = 8
+_PROGRESS_SECONDS = 5
+
+_log = logging.getLogger("anygpu")
+
+
+class _Wanted(NamedTuple):
+    key: Hashable
+    name: str
+    source: str
+    printed: Callable[[str], str]
 
 
 def reveal_hopper_instructions(ptx: bytes) -> bytes:
@@ -29,8 +46,10 @@ class Programs:
         self._context = context
         self._description = description
         self._kernels: dict[Hashable, cl.Kernel] = {}
+        self._programs: dict[str, _Program] = {}
+        self.sources: dict[cl.Kernel, str] = {}
         self._lock = threading.Lock()
-        #: How many programs the driver compiled from source, and how many came from the disk.
+        #: How many kernels the driver compiled from source, and how many came from the disk.
         self.compiled = self.loaded = 0
         device = description.handle
         self._options = "-cl-std=CL1.2 -w"
@@ -41,32 +60,69 @@ class Programs:
             # A cache in a shared home folder must not hand AVX-512 code to a machine without it.
             self._target += f"\n{device.native_vector_width_float}"
 
-    def kernel(self, call: KernelCall) -> cl.Kernel:
-        key = call.key
+    def kernels(self, calls: Sequence[KernelCall]) -> list[cl.Kernel]:
+        keys = [call.key for call in calls]
         with self._lock:
-            if key not in self._kernels:
+            if missing := {key: call for key, call in zip(keys, calls, strict=True) if key not in self._kernels}:
                 with pocl.keeping_signal_handlers():
-                    program = self._program(call.source(self._description.capabilities))
-                self._kernels[key] = cl.Kernel(program, call.name)
-            return self._kernels[key]
+                    self._provide(missing)
+            return [self._kernels[key] for key in keys]
 
-    def _program(self, source: str) -> _Program:
-        key = "\n".join([self._target, self._options, source])
-        if binary := cache.read("programs", key):
-            try:
-                program = self._from_binary(binary)
-            except (cl.Error, BuildError):
-                pass  # The driver changed without saying so; the source still serves.
-            else:
-                self.loaded += 1
-                return program
+    def _provide(self, calls: dict[Hashable, KernelCall]) -> None:
+        unbuilt = []
+        for key, call in calls.items():
+            printed = call.traced(self._description.capabilities)
+            wanted = _Wanted(key, call.name, printed(""), printed)
+            if not self._load(wanted):
+                unbuilt.append(wanted)
+        # Each program costs a fixed time, for the headers. Drivers that compile in parallel get several at once.
+        batches = [unbuilt[start : start + _BATCH_KERNELS] for start in range(0, len(unbuilt), _BATCH_KERNELS)]
+        threads = 1 if self._description.kind == "CPU" else os.cpu_count()
+        pool, done, reported = ThreadPoolExecutor(threads), 0, time.monotonic()
+        try:
+            for batch, program in zip(batches, (pool.map if len(batches) > 1 else map)(self._compile, batches), strict=True):
+                for number, wanted in enumerate(batch):
+                    self._keep(wanted, program, f"_{number}")
+                self.compiled, done = self.compiled + len(batch), done + len(batch)
+                if done < len(unbuilt) and time.monotonic() - reported > _PROGRESS_SECONDS:
+                    _log.warning("anygpu: compiled %d of %d kernels; later runs load them from disk", done, len(unbuilt))
+                    reported = time.monotonic()
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def _cache_key(self, source: str) -> str:
+        return "\n".join([self._target, self._options, source])
+
+    def _keep(self, wanted: _Wanted, program: _Program, suffix: str) -> None:
+        kernel = self._kernels[wanted.key] = cl.Kernel(program, wanted.name + suffix)
+        self.sources[kernel] = wanted.source
+
+    def _load(self, wanted: _Wanted) -> bool:
+        """A kernel's entry names the program that it was compiled in."""
+        digest, _, suffix = (cache.read("kernels", self._cache_key(wanted.source)) or b"").decode().partition(" ")
+        try:
+            if digest not in self._programs and (binary := digest and cache.read("programs", digest)):
+                self._programs[digest] = self._from_binary(binary)
+            if digest not in self._programs:
+                return False
+            self._keep(wanted, self._programs[digest], suffix)
+        except (cl.Error, BuildError):
+            # The driver changed without saying so; the source still serves.
+            return False
+        self.loaded += 1
+        return True
+
+    def _compile(self, batch: Sequence[_Wanted]) -> _Program:
+        source = "\n".join(wanted.printed(f"_{number}") for number, wanted in enumerate(batch))
         program = self._build(_Program(self._context, source))
-        self.compiled += 1
         binary = cast(list[bytes], program.get_info(cl.program_info.BINARIES))[0]
         if HIDDEN in source:
             binary = reveal_hopper_instructions(binary)
             program = self._from_binary(binary)
-        cache.write("programs", key, binary)
+        digest = hashlib.sha256(self._cache_key(source).encode()).hexdigest()
+        cache.write("programs", digest, binary)
+        for number, wanted in enumerate(batch):
+            cache.write("kernels", self._cache_key(wanted.source), f"{digest} _{number}".encode())
         return program
 
     def _from_binary(self, binary: bytes) -> _Program:

@@ -78,7 +78,7 @@ def scan_block(rows: int, length: int, capabilities: Capabilities) -> int:
 
 
 def owners(rows: int, columns: int, capabilities: Capabilities) -> int:
-    """Among how many owners an ordered scatter divides its addresses: a power of two, and at least two."""
+    """Among how many owners an ordered scatter divides its addresses: a power of two."""
     if not capabilities.parallel_groups:
         return 1 << max(1, _bits(capabilities.compute_units))
     wanted = _ceil(capabilities.compute_units * GROUP_SIZE * 8, rows)

@@ -27,7 +27,7 @@ def _is_in_range(checked: Value) -> Value:
     return checked >= 0
 
 
-def _checked(indices: Node, at: Sequence[Affine], size: int, *, wraps: bool) -> tuple[Affine, Expr]:
+def checked_index(indices: Node, at: Sequence[Affine], size: int, *, wraps: bool) -> tuple[Affine, Expr]:
     checked = Checked(indices.at(at), size, wraps=wraps)
     return Affine.of(checked), Apply(_is_in_range, bool_, checked)
 
@@ -66,7 +66,7 @@ def _advanced(x: Node, indices: Sequence[Node | None], *, wraps: bool = True) ->
     def selection(index: Index) -> tuple[Index, Expr | None]:
         entries, mask = dict(zip(others, index[:first] + index[last:], strict=True)), None
         for dim, entry in given.items():
-            entries[dim], in_range = _checked(entry, index[first:last], x.shape[dim], wraps=wraps)
+            entries[dim], in_range = checked_index(entry, index[first:last], x.shape[dim], wraps=wraps)
             mask = both(mask, in_range)
         return tuple(entries[dim] for dim in range(x.rank)), mask
 
@@ -128,7 +128,7 @@ def _along(x: Node, dim: int, indices: Node) -> Selection:
     _require_indices(indices, x.shape[dim])
 
     def selection(index: Index) -> tuple[Index, Expr | None]:
-        entry, in_range = _checked(indices, index, x.shape[dim], wraps=False)
+        entry, in_range = checked_index(indices, index, x.shape[dim], wraps=False)
         return (*index[:dim], entry, *index[dim + 1 :]), in_range
 
     return selection

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from anygpu.backend.library import aten
+from anygpu.backend.lowerings.indexing import checked_index
 from anygpu.backend.lowerings.table import Call, lowers, require
+from anygpu.compiler import ordered
 from anygpu.compiler.combines import MAXIMUM, MINIMUM, SUM
 from anygpu.compiler.expressions import Apply, Constant, Expr, Position, both, cast, masked, within
 from anygpu.compiler.graph import Node
@@ -28,6 +32,16 @@ def _computed(function: Callable[..., Value], *operands: Affine | int) -> Affine
 
 def _clipped_length(start: Value, stop: Value, low: Value, high: Value) -> Value:
     return minimum(stop, high) - maximum(start, low)
+
+
+@dataclass(frozen=True)
+class _Quotient:
+    """By a divisor that is part of the program: dividing by a parameter is many times slower."""
+
+    divisor: int
+
+    def __call__(self, dividend: Value) -> Value:
+        return dividend // self.divisor
 
 
 class _Sliding(NamedTuple):
@@ -55,7 +69,7 @@ class _Sliding(NamedTuple):
         return (self.length - 1) * self.dilation // self.stride + 1
 
     def last_covering(self, place: Affine) -> Affine:
-        return _computed(operator.floordiv, place + self.padding, self.stride)
+        return place + self.padding if self.stride == 1 else _computed(_Quotient(self.stride), place + self.padding)
 
 
 class _Adaptive(NamedTuple):
@@ -192,6 +206,22 @@ def _gathered(gradient: Node, x: Node, axes: Sequence[Any], share: Callable[[Ind
     return x.graph.reduce(SUM, shares, range(x.rank, shares.rank), keepdim=False)
 
 
+def _scattered_back(call: Call, gradient: Node, chosen: Node, rank: int) -> Node:
+    """On a CPU, one addition for each window costs less than a search for each element."""
+    graph, outer, size = call.graph, call.shape[:-rank], math.prod(call.shape[-rank:])
+    strides = dense_strides((*outer, size), (*call.result.stride()[:-rank], call.result.stride(-1)))
+    planes = graph.empty((*outer, size), call.dtype, strides)
+    graph.write(planes, graph.constant(0, call.dtype), overwrites=False)
+
+    def destination(index: Index) -> tuple[Index, Expr | None]:
+        place, in_range = checked_index(chosen, index, size, wraps=False)
+        return (*index[:-rank], place), in_range
+
+    ordered.scatter(planes, gradient, destination, range(len(outer), gradient.rank), SUM)
+    within_plane = [step * strides[-1] for step in dense_strides(call.shape[-rank:])]
+    return graph.view(planes, call.shape, (*strides[:-1], *within_plane), 0)
+
+
 def _if_chosen(gradient: Value, chosen: Value, place: Value) -> Value:
     return where(chosen.equals(place), gradient, 0)
 
@@ -209,6 +239,8 @@ def _max_pool_backward(
     chosen: Node,
 ) -> Node:
     axes = _sliding(call, x, length, stride, padding, dilation)
+    if not call.graph.capabilities.parallel_groups:
+        return _scattered_back(call, gradient, chosen, len(axes))
     plane = dense_strides(x.shape[-len(axes) :])
 
     def share(place: Index, window: Index, covers: Expr | None) -> Expr:

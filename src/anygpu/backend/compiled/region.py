@@ -1,0 +1,165 @@
+"""A stretch of an FX graph that becomes one plan, through the same lowerings as eager operators.
+
+It is traced with the sizes of the call at hand, so symbolic shapes are plain numbers here.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from anygpu.backend import aliasing, devices, generators, storage
+from anygpu.backend.compiled import nodes
+from anygpu.backend.compiled.layouts import Layouts
+from anygpu.backend.library import aten, is_ours
+from anygpu.backend.overlap import is_dense
+from anygpu.backend.planning import Inputs
+from anygpu.backend.private import operators
+from anygpu.backend.private.operators import tree_map_only
+from anygpu.backend.tracing import Tracer
+from anygpu.compiler.expressions import Storage
+from anygpu.compiler.graph import EXPENSIVE, Graph
+from anygpu.compiler.plan import Plan
+from anygpu.lang.ir import KernelError
+from anygpu.runtime.errors import OutOfDeviceMemory
+
+#: Gives one result, from a run's inputs and the tensors that it allocated.
+Builder = Callable[[list[Any], list[Any]], Any]
+
+
+class Refused(Exception):
+    """The region cannot be one plan, because of `node` if that is known."""
+
+    def __init__(self, node: fx.Node | None) -> None:
+        self.node = node
+
+
+class Region:
+    def __init__(self, members: list[fx.Node], device: torch.device, layouts: Layouts) -> None:
+        self.nodes, self.device, self.layouts = members, device, layouts
+        inside = set(members)
+        self.inputs = list(dict.fromkeys(each for node in members for each in node.all_input_nodes if each not in inside))
+        self.outputs = [node for node in members if not inside.issuperset(node.users)]
+
+    def plan(self, inputs: list[Any]) -> Routine:
+        tracer = Tracer(Graph(devices.opened(self.device).capabilities))
+        stand_ins, outputs = Inputs(tracer, floats_are_late=False), set(self.outputs)
+        with operators.plain_dispatch():
+            metas = stand_ins.replace(inputs)
+            values = dict(zip(self.inputs, metas, strict=True))
+            for node in self.nodes:
+                try:
+                    values[node] = self.layouts.result(tracer, node, self._trace(tracer, node, values))
+                    _place_if_worthwhile(tracer, node, values[node], node in outputs)
+                except Exception as error:
+                    raise Refused(node) from error
+            try:
+                return Routine(tracer, stand_ins, inputs, metas, [values[node] for node in self.outputs], self.device)
+            except (KernelError, TypeError) as error:
+                raise Refused(None) from error
+
+    def _trace(self, tracer: Tracer, node: fx.Node, values: dict[fx.Node, Any]) -> Any:
+        op: Any = node.target
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+        if nodes.is_arithmetic(node):
+            return op(*args, **kwargs)
+        tracer.graph.origin = nodes.name_of(node)
+        args, kwargs = tree_map_only(torch.device, lambda _: torch.device("meta"), (args, kwargs))
+        if op in (aten.view.default, aten._unsafe_view.default):
+            # Our strides may differ from those that the graph was traced with.
+            op = aten.reshape.default
+        return tracer.call(op, *self.layouts.arguments(tracer, node, args), **kwargs)
+
+
+def _place_if_worthwhile(tracer: Tracer, node: fx.Node, value: Any, is_output: bool) -> None:
+    """Each consumer would compute a lazy value again. In memory it is computed once, and fusion may yet spare the store."""
+    for tensor in operators.tree_leaves(value) if is_output else [value]:
+        if isinstance(tensor, torch.Tensor):
+            base = tracer.base(tensor)
+            cost, storages = base.weight()
+            # A new value for an input must exist before any input is overwritten.
+            must_exist = is_output or any(nodes.updates_an_input(user) for user in node.users)
+            if must_exist or (len(node.users) > 1 and (storages > 1 or cost >= EXPENSIVE)):
+                tracer.graph.place(base)
+
+
+def _view(base: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    return base.as_strided(like.shape, like.stride(), base.storage_offset() + like.storage_offset())
+
+
+class Routine:
+    """A region's plan for one signature. Outputs get their memory, and inputs lose theirs, as the plan proceeds."""
+
+    def __init__(
+        self, tracer: Tracer, stand_ins: Inputs, inputs: list[Any], metas: list[Any], results: list[Any], device: torch.device
+    ) -> None:
+        self._tracer, self._index = tracer, device.index
+        on_device = [position for position, value in enumerate(inputs) if is_ours(value)]
+        self._inputs = {memory: position for position, (_, memory) in zip(on_device, stand_ins.tensors, strict=True)}
+        self._input_metas = metas
+        self._written = {at for at, (_, memory) in enumerate(stand_ins.tensors) if memory.overwritten_by}
+        self._freeable = dict(self._inputs)
+        self._outputs: dict[Storage, int] = {}
+        self._blueprints: list[storage.Blueprint] = []
+        self._builders = [self._builder(result) for result in results]
+        self._seed_count = len(tracer.seeds)
+        self._plan = Plan(tracer.graph, devices.opened(device), [*stand_ins.signature, *tracer.seeds, *self._outputs])
+        del self._tracer, self._input_metas
+
+    def _builder(self, result: Any) -> Builder:
+        if isinstance(result, list | tuple):
+            parts = [self._builder(each) for each in result]
+            return lambda inputs, made: [part(inputs, made) for part in parts]
+        if not isinstance(result, torch.Tensor):
+            return lambda inputs, made: result
+        base = self._tracer.base(result)
+        memory = self._tracer.graph.place(base).storage
+        if memory in self._inputs:
+            position = self._inputs[memory]
+            self._freeable.pop(memory, None)
+            if result is self._input_metas[position]:
+                return lambda inputs, made: inputs[position]
+            return lambda inputs, made: _view(inputs[position], result)
+        is_whole = result.numel() == memory.length and is_dense(result) and result.storage_offset() == 0
+        is_first = memory not in self._outputs
+        number = self._outputs.setdefault(memory, len(self._outputs))
+        if is_first:
+            layout = (result.shape, result.stride()) if is_whole else ((memory.length,), (1,))
+            self._blueprints.append(storage.Blueprint(*layout, result.dtype, self._index))
+        if is_first and is_whole:
+            return lambda inputs, made: made[number]
+        # Autograd must not take it for a view of a tensor that it has never seen.
+        return lambda inputs, made: _view(made[number], result).detach()
+
+    def would_clash(self, inputs: Sequence[Any], numbers: list[int]) -> bool:
+        """Whether an input that the plan overwrites shares memory with another."""
+        if not self._written or len(set(numbers)) == len(numbers):
+            return False
+        return any(aliasing.overlapping(tuple(filter(is_ours, inputs)), self._written))
+
+    def __call__(self, inputs: list[Any], values: list[Any]) -> list[Any]:
+        for _ in range(self._seed_count):
+            values.append(generators.next_seed(generators.default(self._index)))
+        values += [None, 0] * len(self._outputs)
+        made: list[Any] = [None] * len(self._outputs)
+
+        def provide(memory: Storage) -> list[Any]:
+            number = self._outputs[memory]
+            place: list[Any] = []
+            made[number] = self._blueprints[number].create(place)
+            return place
+
+        def retire(memory: Storage) -> None:
+            if memory in self._freeable:
+                inputs[self._freeable[memory]] = None
+
+        try:
+            self._plan.run_in_stages(values, provide, retire)
+        except OutOfDeviceMemory as error:
+            raise storage.out_of_memory(error) from None
+        # No kernel touches a tensor without elements.
+        made = [blueprint.create([]) if each is None else each for each, blueprint in zip(made, self._blueprints, strict=True)]
+        return [build(inputs, made) for build in self._builders]

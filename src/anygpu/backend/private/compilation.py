@@ -1,0 +1,60 @@
+"""Dynamo and AOTAutograd, which have no public names. Importing them takes a second, so it waits for their use."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+#: Takes a graph of ATen operators, and how many of its outputs users see; None for all. The others are saved for
+#: the backward pass. Returns what runs it, which takes its arguments as one list and may empty that.
+GraphCompiler = Callable[[fx.GraphModule, int | None], Callable[[list[Any]], Any]]
+
+
+def _through_autograd(compiler: GraphCompiler, module: fx.GraphModule, example_inputs: Sequence[Any]) -> Any:
+    from torch._dynamo.backends.common import aot_autograd
+    from torch._functorch.partitioners import min_cut_rematerialization_partition
+
+    visible: dict[fx.GraphModule, int] = {}
+
+    def partition(*args: Any, num_fwd_outputs: int, **kwargs: Any) -> Any:
+        forward, backward = min_cut_rematerialization_partition(*args, num_fwd_outputs=num_fwd_outputs, **kwargs)
+        visible[forward] = num_fwd_outputs
+        return forward, backward
+
+    def boxed(graph: fx.GraphModule, _: Any) -> Any:
+        compiled = compiler(graph, visible.pop(graph, None))
+
+        def run(arguments: list[Any]) -> Any:
+            return compiled(arguments)
+
+        run._boxed_call = True  # type: ignore[attr-defined]
+        return run
+
+    backend = aot_autograd(fw_compiler=boxed, partition_fn=partition, keep_inference_input_mutations=True)
+    return backend(module, example_inputs)
+
+
+def serve_torch_compile(name: str, compiler: GraphCompiler) -> None:
+    """As `backend=name`; and in place of Inductor, which knows nothing of the device, for graphs that touch it."""
+
+    def backend(module: fx.GraphModule, example_inputs: Sequence[Any], **settings_for_inductor: Any) -> Any:
+        return _through_autograd(compiler, module, example_inputs)
+
+    def touches_device(module: fx.GraphModule) -> bool:
+        values = (node.meta.get("example_value") for node in module.graph.nodes)
+        return any(isinstance(value, torch.Tensor) and value.device.type == name for value in values)
+
+    by_name, by_default = torch._TorchCompileWrapper, torch._TorchCompileInductorWrapper
+    look_up, inductor = by_name.__init__, by_default.__call__
+
+    def init(wrapper: Any, wanted: Any, *args: Any, **kwargs: Any) -> None:
+        look_up(wrapper, backend if wanted == name else wanted, *args, **kwargs)
+
+    def call(wrapper: Any, module: fx.GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
+        return backend(module, inputs) if touches_device(module) else inductor(wrapper, module, inputs, **kwargs)
+
+    backend.__name__ = name
+    by_name.__init__, by_default.__call__ = init, call  # type: ignore[assignment, method-assign]
