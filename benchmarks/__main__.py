@@ -27,6 +27,7 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--rounds", type=int, default=5, help="timed rounds of each peer (default: 5)")
     parser.add_argument("--no-peak-memory", action="store_true", help="on a CPU it takes two more processes a model")
     parser.add_argument("--no-clblast", action="store_true", help="leave out CLBlast, which is slow on a CPU")
+    parser.add_argument("--inductor", action="store_true", help="on a CPU too, time PyTorch's own torch.compile")
     arguments = parser.parse_args()
     if arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
@@ -67,10 +68,17 @@ def _run(arguments: argparse.Namespace, cleanup: contextlib.ExitStack) -> list[O
             clblast.append(started("CLBlast"))
         else:
             print("CLBlast is left out: its library (Debian's libclblast1) is not installed.")
+    has_steps = any(address.row().measures_memory for address in addresses)
+    tf32 = [started("cuda+tf32")] if large and has_steps else []
+    compiles = any(address.row().prepare_compiled for address in addresses) and (large or arguments.inductor)
+    inductor = [started(f"{peers[1].name}+compile")] if compiles else []
     print(f"Python {platform.python_version()} on {platform.platform()}\n{report.LEGEND}")
     outcomes: list[Outcome] = []
     for address in addresses:
-        rivals = peers + clblast if address.row().clblast else peers
+        row = address.row()
+        rivals = (
+            peers + clblast * bool(row.clblast) + tf32 * row.measures_memory + inductor * bool(row.prepare_compiled)
+        )
         outcome = compare(address, rivals, arguments.rounds, memory=not arguments.no_peak_memory)
         if not outcomes or outcomes[-1].group != outcome.group:
             print(report.heading(outcome))

@@ -56,11 +56,13 @@ def _difference(actual: list[np.ndarray], expected: list[np.ndarray]) -> float:
 def _check(address: Address, peers: Sequence[Peer], outcome: Outcome) -> None:
     with ThreadPoolExecutor() as pool:
         answers = list(pool.map(lambda peer: peer.ask("prepare", address), peers))
-    errors = answers if isinstance(answers[0], float) else [_difference(*answers)]
-    tolerance = address.row().tolerance
-    for peer, error in zip(peers, errors, strict=False):
-        outcome.peers[peer.name].error = error
-        if not error <= tolerance:
+    reference, tolerance = answers[1], address.row().tolerance
+    for peer, answer in zip(peers, answers, strict=True):
+        if answer is reference and not isinstance(answer, float):
+            continue
+        error = outcome.peers[peer.name].error = answer if isinstance(answer, float) else _difference(answer, reference)
+        # TF32 is there to show what giving up accuracy buys.
+        if not error <= (max(tolerance, 2e-2) if peer.name.endswith("+tf32") else tolerance):
             raise PeerError(f"{peer.name} is wrong: its error is {error:.1e}, and {tolerance:.0e} is allowed")
 
 
@@ -91,7 +93,7 @@ def compare(address: Address, peers: Sequence[Peer], rounds: int, *, memory: boo
         outcome.remark = peers[0].ask("remark")
         _time(address, peers, outcome, rounds)
         if memory and row.measures_memory:
-            for peer in peers:
+            for peer in peers[:2]:
                 outcome.peers[peer.name].peak_bytes = _peak_bytes(address, peer)
     except PeerError as error:
         outcome.failure = str(error)

@@ -16,12 +16,13 @@ def _status_bytes(field: str) -> int:
 
 
 class PyTorch:
-    """PyTorch's own device, with float32 meaning float32, as it does on anygpu."""
+    """PyTorch's own device, with float32 meaning float32, as it does on anygpu; or with "+compile" or "+tf32"."""
 
-    def __init__(self, device: str) -> None:
-        self.device = torch.device(device)
+    def __init__(self, name: str) -> None:
+        device, _, variant = name.partition("+")
+        self.device, self._compiles = torch.device(device), variant == "compile"
         self.module = torch.get_device_module(self.device)
-        torch.backends.cudnn.allow_tf32 = False
+        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = variant == "tf32"
 
     def describe(self) -> dict[str, str]:
         on_cpu = self.device.type == "cpu"
@@ -29,7 +30,7 @@ class PyTorch:
         return {"device": name, "version": f"PyTorch {torch.__version__}"}
 
     def prepare(self, row: Row) -> Case:
-        return row.prepare(self.device)
+        return ((self._compiles and row.prepare_compiled) or row.prepare)(self.device)
 
     def synchronize(self) -> None:
         self.module.synchronize()
@@ -48,6 +49,8 @@ class PyTorch:
         # Python modules and the driver are no part of a step's memory, so both are loaded first.
         with torch.device("meta"):
             row.prepare(torch.device("meta"))
+        if self._compiles and row.prepare_compiled:
+            torch.compile(torch.sin)(torch.ones(2, device=self.device, requires_grad=True)).sum().backward()
         torch.ones(1, device=self.device).sum().item()
         before = _status_bytes("VmRSS")
         case = self.prepare(row)
@@ -63,7 +66,7 @@ class AnyGPU(PyTorch):
         os.environ.update(ANYGPU_REGISTER="1", ANYGPU_STRICT="1")
         import anygpu
 
-        super().__init__("anygpu")
+        super().__init__("anygpu+compile")
         self._version = anygpu.__version__
 
     def describe(self) -> dict[str, str]:

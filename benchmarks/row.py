@@ -37,3 +37,5 @@ class Row:
     measures_memory: bool = False
     #: The sizes (m, n, k) under which CLBlast joins as a peer.
     clblast: tuple[int, int, int] | None = None
+    #: Replaces `prepare` on anygpu, and on the peer that uses PyTorch's own compiler.
+    prepare_compiled: Callable[[torch.device], Case] | None = None

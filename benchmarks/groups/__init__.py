@@ -1,3 +1,3 @@
 """One module a group of rows."""
 
-GROUPS = ("matmul", "captured", "memory", "convolution", "attention", "latency", "training")
+GROUPS = ("matmul", "captured", "memory", "convolution", "attention", "latency", "training", "compiled")

@@ -100,7 +100,9 @@ class Fused:
 
     def _alignments(self, loop: Loop) -> Iterator[Alignment]:
         """Guesses, from memory that both touch, at which of the loop's variables are this kernel's."""
-        accesses = [member.store() for member in self.members] + [at for member in self.members for at in member.loads()]
+        accesses = [member.store() for member in self.members] + [
+            at for member in self.members for at in member.loads()
+        ]
         anchors = dict.fromkeys((at, load.form) for s, at in accesses for load in loop.loads if load.storage is s)
         for ours, theirs in itertools.islice(anchors, 6):
             alignment = align((*self.rows, *self.columns), ours, (*loop.rows, *loop.columns), theirs)
@@ -256,6 +258,8 @@ def fuse(steps: Sequence[Step | Handwritten]) -> list[Kernel]:
         else:
             place = len(kernels)
             assert isinstance(step, Loop | Product | Handwritten)
-            kernels.append(Fused.of(step) if isinstance(step, Loop) else Finished(step) if isinstance(step, Product) else step)
+            kernels.append(
+                Fused.of(step) if isinstance(step, Loop) else Finished(step) if isinstance(step, Product) else step
+            )
         hazards.record(step, place)
     return kernels

@@ -64,7 +64,9 @@ class Affine:
     def renamed(self, names: Mapping[Var, Affine]) -> Affine:
         if not names:
             return self
-        forms = [names.get(term) or Affine.of(term) if isinstance(term, Var) else Affine.of(term) for term, _ in self.terms]
+        forms = [
+            names.get(term) or Affine.of(term) if isinstance(term, Var) else Affine.of(term) for term, _ in self.terms
+        ]
         return dot(forms, [factor for _, factor in self.terms], self.constant)
 
     def at(self, values: Mapping[Var, int]) -> Affine:

@@ -97,7 +97,9 @@ class Flattener:
         )
         return Affine.sum(terms, form.constant)
 
-    def _flatten(self, expr: ex.Expr, names: Mapping[Var, Affine], known: Mapping[ex.Expr, int], columns: Hashable) -> int:
+    def _flatten(
+        self, expr: ex.Expr, names: Mapping[Var, Affine], known: Mapping[ex.Expr, int], columns: Hashable
+    ) -> int:
         operands = tuple(known[operand] for operand in expr.inputs)
         varies = any(self._instructions[operand].varies for operand in operands)
         kind: Any

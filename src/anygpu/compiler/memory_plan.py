@@ -69,6 +69,8 @@ def plan_memory(uses: Sequence[Collection[Storage]], external: Collection[Storag
         }
         others = [storage for storage in here if storage not in local]
         first = [storage for storage in others if lives[storage].start >= start]
-        stages.append(Stage(launches, *_packed(local), first, [each for each in others if lives[each].stop <= launches.stop]))
+        stages.append(
+            Stage(launches, *_packed(local), first, [each for each in others if lives[each].stop <= launches.stop])
+        )
         start, turnover = launch + 1, 0
     return stages

@@ -42,7 +42,12 @@ class Plan:
         uses = [[handle for handle in each if isinstance(handle, Storage)] for each in handles]
         temporaries = dict.fromkeys(storage for each in uses for storage in each if storage not in external)
         # A frame is the temporaries' places, the constants, and then the signature, whose places count from its end.
-        self._constants: list[Any] = [device.fault.buffer, device.fault.offset, device.tally.buffer, device.tally.offset]
+        self._constants: list[Any] = [
+            device.fault.buffer,
+            device.fault.offset,
+            device.tally.buffer,
+            device.tally.offset,
+        ]
         places: dict[Any, int] = {FAULT: 0, TALLY: 2} | {each: 4 + 2 * at for at, each in enumerate(temporaries)}
         self._constants += [None, 0] * len(temporaries)
         end = 0
@@ -50,7 +55,9 @@ class Plan:
             end -= 2 if isinstance(entry, Storage) else 1
             places[entry] = end
         kernels = device.programs.kernels(calls)
-        launches = [Launch(k, call, places, self._constants, work) for k, (call, work) in zip(kernels, scheduled, strict=True)]
+        launches = [
+            Launch(k, call, places, self._constants, work) for k, (call, work) in zip(kernels, scheduled, strict=True)
+        ]
         self._stages = []
         for stage in plan_memory(uses, external, graph.capabilities.buffer_bytes):
             taken = [(places[s], byte_count(s), [(places[s], 0)]) for s in stage.first_used if s not in external]

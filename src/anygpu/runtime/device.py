@@ -63,9 +63,20 @@ class Launch:
     must begin.
     """
 
-    __slots__ = ("group_size", "kernel", "pack", "pick_buffers", "pick_numbers", "struct_position", "work", "work_items")
+    __slots__ = (
+        "group_size",
+        "kernel",
+        "pack",
+        "pick_buffers",
+        "pick_numbers",
+        "struct_position",
+        "work",
+        "work_items",
+    )
 
-    def __init__(self, kernel: cl.Kernel, call: KernelCall, places: Mapping[Any, int], constants: list[Any], work: Work) -> None:
+    def __init__(
+        self, kernel: cl.Kernel, call: KernelCall, places: Mapping[Any, int], constants: list[Any], work: Work
+    ) -> None:
         def constant(value: object) -> int:
             constants.append(value)
             return len(constants) - 1
@@ -184,7 +195,9 @@ class Device:
         memory = [part for block in blocks for part in (block.buffer, block.offset)]
         constants: list[Any] = []
         places = {block: 2 * position - len(memory) for position, block in enumerate(blocks)}
-        self.launch([Launch(*self.programs.kernels([call]), call, places, constants, Work(call.name))], constants + memory)
+        self.launch(
+            [Launch(*self.programs.kernels([call]), call, places, constants, Work(call.name))], constants + memory
+        )
 
     def _record(self, event: cl.Event) -> None:
         self._batch.append(event)

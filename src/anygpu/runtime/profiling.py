@@ -45,7 +45,9 @@ class Profile:
         lines = [f"{'ms':>9} {'share':>6} {'launches':>8} {'GB/s':>7} {'GFLOP/s':>8}  operators"]
         for seconds, byte_count, operations, count, label in sorted(totals, reverse=True)[:rows]:
             rates = (amount / 1e9 / seconds if seconds else 0 for amount in (byte_count, operations))
-            figures = "{:9.3f} {:6.1%} {:8} {:7.1f} {:8.1f}".format(1e3 * seconds, seconds / (whole or 1), count, *rates)
+            figures = "{:9.3f} {:6.1%} {:8} {:7.1f} {:8.1f}".format(
+                1e3 * seconds, seconds / (whole or 1), count, *rates
+            )
             lines.append(f"{figures}  {label}")
         return "\n".join([*lines, f"{1e3 * whole:9.3f} {'':6} {len(self.kernels):8} in all"])
 

@@ -80,12 +80,16 @@ class Programs:
         threads = 1 if self._description.kind == "CPU" else os.cpu_count()
         pool, done, reported = ThreadPoolExecutor(threads), 0, time.monotonic()
         try:
-            for batch, program in zip(batches, (pool.map if len(batches) > 1 else map)(self._compile, batches), strict=True):
+            for batch, program in zip(
+                batches, (pool.map if len(batches) > 1 else map)(self._compile, batches), strict=True
+            ):
                 for number, wanted in enumerate(batch):
                     self._keep(wanted, program, f"_{number}")
                 self.compiled, done = self.compiled + len(batch), done + len(batch)
                 if done < len(unbuilt) and time.monotonic() - reported > _PROGRESS_SECONDS:
-                    _log.warning("anygpu: compiled %d of %d kernels; later runs load them from disk", done, len(unbuilt))
+                    _log.warning(
+                        "anygpu: compiled %d of %d kernels; later runs load them from disk", done, len(unbuilt)
+                    )
                     reported = time.monotonic()
         finally:
             pool.shutdown(cancel_futures=True)

@@ -51,7 +51,11 @@ class Layouts:
         if not (self._are_free and node in self._visible and isinstance(value, torch.Tensor)):
             return value
         order = node.meta["val"].dim_order()
-        if value.permute(order).is_contiguous() or value.ndim < 3 or not node.meta["val"].permute(order).is_contiguous():
+        if (
+            value.permute(order).is_contiguous()
+            or value.ndim < 3
+            or not node.meta["val"].permute(order).is_contiguous()
+        ):
             return value
         restored = tracer.call(aten.clone.default, value.permute(order), memory_format=torch.contiguous_format)
         return restored.permute([order.index(dim) for dim in range(value.ndim)])

@@ -35,7 +35,9 @@ def touches_device(node: fx.Node) -> bool:
 def is_arithmetic(node: fx.Node) -> bool:
     """Whether it works out sizes, or picks from a list."""
     is_size = name_of(node).startswith("sym_") and "constrain" not in name_of(node)
-    on_numbers = all(isinstance(each, int | torch.SymInt | torch.SymBool) for each in examples([node, *node.all_input_nodes]))
+    on_numbers = all(
+        isinstance(each, int | torch.SymInt | torch.SymBool) for each in examples([node, *node.all_input_nodes])
+    )
     return node.target is operator.getitem or is_size or (on_numbers and not isinstance(node.target, Operator))
 
 
@@ -50,7 +52,11 @@ def depends_on_strides(node: fx.Node) -> bool:
 def is_traceable(node: fx.Node, device: torch.device | None) -> bool:
     """Whether it may join a plan on `device`, or on any if that is None. Tracing can still refuse it."""
     op = node.target
-    if not isinstance(op, Operator) or depends_on_strides(node) or (op.namespace not in ("aten", "prims") and not table.find(op)):
+    if (
+        not isinstance(op, Operator)
+        or depends_on_strides(node)
+        or (op.namespace not in ("aten", "prims") and not table.find(op))
+    ):
         return False
     if (op, KEY) in KERNELS and not op.is_view and op.overloadpacket not in _TRACED_DESPITE_A_KERNEL:
         return False

@@ -41,7 +41,9 @@ class Region:
     def __init__(self, members: list[fx.Node], device: torch.device, layouts: Layouts) -> None:
         self.nodes, self.device, self.layouts = members, device, layouts
         inside = set(members)
-        self.inputs = list(dict.fromkeys(each for node in members for each in node.all_input_nodes if each not in inside))
+        self.inputs = list(
+            dict.fromkeys(each for node in members for each in node.all_input_nodes if each not in inside)
+        )
         self.outputs = [node for node in members if not inside.issuperset(node.users)]
 
     def plan(self, inputs: list[Any]) -> Routine:
@@ -94,7 +96,13 @@ class Routine:
     """A region's plan for one signature. Outputs get their memory, and inputs lose theirs, as the plan proceeds."""
 
     def __init__(
-        self, tracer: Tracer, stand_ins: Inputs, inputs: list[Any], metas: list[Any], results: list[Any], device: torch.device
+        self,
+        tracer: Tracer,
+        stand_ins: Inputs,
+        inputs: list[Any],
+        metas: list[Any],
+        results: list[Any],
+        device: torch.device,
     ) -> None:
         self._tracer, self._index = tracer, device.index
         on_device = [position for position, value in enumerate(inputs) if is_ours(value)]
@@ -161,5 +169,8 @@ class Routine:
         except OutOfDeviceMemory as error:
             raise storage.out_of_memory(error) from None
         # No kernel touches a tensor without elements.
-        made = [blueprint.create([]) if each is None else each for each, blueprint in zip(made, self._blueprints, strict=True)]
+        made = [
+            blueprint.create([]) if each is None else each
+            for each, blueprint in zip(made, self._blueprints, strict=True)
+        ]
         return [build(inputs, made) for build in self._builders]

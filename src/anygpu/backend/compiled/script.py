@@ -111,7 +111,9 @@ def _items(sequence: Sequence[fx.Node], layouts: Layouts, refused: fx.Node | Non
 class _Script:
     """Runs items in order. Of what they compute only `results` remain, and of what they are given `dying` goes."""
 
-    def __init__(self, items: Sequence[_Eager | _Planned], results: Collection[fx.Node], dying: Collection[fx.Node]) -> None:
+    def __init__(
+        self, items: Sequence[_Eager | _Planned], results: Collection[fx.Node], dying: Collection[fx.Node]
+    ) -> None:
         remaining = set(results) | {node for item in items for node in item.inputs} - set(dying)
         remaining -= {node for item in items for node in item.nodes} - set(results)
         self._steps = []
@@ -133,7 +135,9 @@ class CompiledGraph:
         graph = module.graph
         graph.eliminate_dead_code()
         self._placeholders = graph.find_nodes(op="placeholder")
-        self._constants = {node: operator.attrgetter(str(node.target))(module) for node in graph.find_nodes(op="get_attr")}
+        self._constants = {
+            node: operator.attrgetter(str(node.target))(module) for node in graph.find_nodes(op="get_attr")
+        }
         (output,) = graph.find_nodes(op="output")
         self._results = output.args[0]
         calls = [node for node in graph.nodes if node.op == "call_function"]

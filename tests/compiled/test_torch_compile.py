@@ -1,0 +1,254 @@
+"""`torch.compile` on the device, against eager mode there and on the CPU."""
+
+import copy
+import json
+import warnings
+
+import pytest
+import torch
+from support import HOPPER, MINIMAL, NATIVE, results
+from torch import nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+from anygpu.backend.fallback import FallbackWarning
+
+
+@pytest.fixture(autouse=True)
+def _no_compiled_graphs():
+    torch.compiler.reset()
+
+
+def compiled(function, **options):
+    return torch.compile(function, backend="anygpu", **{"fullgraph": True} | options)
+
+
+def launches(function, *args, device=NATIVE):
+    function(*args)
+    before = torch.anygpu.kernel_stats(device)["launched"]
+    function(*args)
+    return torch.anygpu.kernel_stats(device)["launched"] - before
+
+
+def assert_compiled_matches_cpu(function, *inputs, device=NATIVE, gradients=True, tolerance=1e-4, **options):
+    actual = results(compiled(function, **options), inputs, device, gradients=gradients)
+    expected = results(function, inputs, "cpu", gradients=gradients)
+    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance)
+
+
+def small_network():
+    return nn.Sequential(
+        *(nn.Conv2d(3, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten()),
+        *(nn.Linear(8 * 4 * 4, 24), nn.LayerNorm(24), nn.GELU(), nn.Linear(24, 5)),
+    )
+
+
+@pytest.mark.parametrize("device", [NATIVE, pytest.param(MINIMAL, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("optimizer", [torch.optim.AdamW, torch.optim.SGD])
+def test_whole_steps_follow_the_cpu(device, optimizer):
+    reference, images, labels = small_network(), torch.randn(6, 3, 8, 8), torch.randint(5, (6,))
+    # Batch norm leaves this bias a gradient of pure rounding error, which Adam would magnify.
+    reference[0].bias = None
+    outcomes = []
+    for place, wrap in (("cpu", lambda function: function), (device, torch.compile)):
+        model = copy.deepcopy(reference).to(place)
+        updater = optimizer(model.parameters(), lr=1e-2)
+        forward, step, losses = wrap(model), wrap(updater.step), []
+        for _ in range(3):
+            updater.zero_grad()
+            losses.append(functional.cross_entropy(forward(images.to(place)), labels.to(place)))
+            losses[-1].backward()
+            step()
+        outcomes.append((losses, model.state_dict()))
+    torch.testing.assert_close(*outcomes, check_device=False, atol=2e-4, rtol=1e-3)
+
+
+def test_an_optimizers_updates_share_launches_and_a_schedule_compiles_nothing():
+    parameters = [nn.Parameter(torch.randn(size + 2, device=NATIVE)) for size in range(24)]
+    for parameter in parameters:
+        parameter.grad = torch.ones_like(parameter)
+    optimizer = torch.optim.AdamW(parameters, lr=torch.tensor(0.01))
+    step = torch.compile(optimizer.step)
+    assert launches(step) <= 6
+    programs, before = torch.anygpu.kernel_stats(), parameters[0].detach().clone()
+    optimizer.param_groups[0]["lr"].fill_(0.5)
+    step()
+    torch.testing.assert_close(parameters[0].detach(), before * (1 - 0.5 * 0.01) - 0.5)
+    assert [torch.anygpu.kernel_stats()[count] - programs[count] for count in ("compiled", "loaded")] == [0, 0]
+
+
+FUSED = {
+    "chain": (lambda x, w: (x.sin() * 2 + w[0]).relu().view(-1, 32).exp(), 1),
+    "reduction between its producer and its consumer": (lambda x, w: ((y := x + x.cos()), functional.layer_norm(y, (32,)).relu()), 1),
+    "matmul epilogue": (lambda x, w: functional.gelu(functional.linear(x, w, w[0])) + x, 1),
+    "convolution epilogue": (lambda x, w: functional.conv1d(x, w[:6, :18].view(6, 6, 3), padding=1).relu() * x, 1),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("device", [NATIVE, MINIMAL])
+@pytest.mark.parametrize("case", FUSED)
+def test_operators_fuse(device, case):
+    (function, count), inputs = FUSED[case], (torch.randn(4, 6, 32), torch.randn(32, 32))
+    assert_compiled_matches_cpu(function, *inputs, device=device, gradients=False)
+    assert launches(compiled(function), *(each.to(device) for each in inputs), device=device) == count
+
+
+@pytest.mark.slow
+def test_the_float32_split_joins_its_producer():
+    def function(x, w):
+        return functional.linear(functional.layer_norm(x, (136,)), w).relu()
+
+    inputs = torch.randn(3, 24, 136), torch.randn(40, 136)
+    assert_compiled_matches_cpu(function, *inputs, device=HOPPER, gradients=False)
+    assert launches(compiled(function), *(each.to(HOPPER) for each in inputs), device=HOPPER) == 3
+
+
+@pytest.mark.slow
+def test_convolutions_pass_channels_last_along_and_users_get_their_layout():
+    def function(x, first, second):
+        return functional.conv2d(functional.conv2d(x, first, padding=1).relu(), second, padding=1).flatten(2)
+
+    def unflattened(x, first, second):
+        return functional.conv2d(functional.conv2d(x, first, padding=1).relu(), second, padding=1)
+
+    inputs = [torch.randn(shape).div(4).half() for shape in ((2, 8, 6, 6), (8, 8, 3, 3), (8, 8, 3, 3))]
+    assert_compiled_matches_cpu(function, *inputs, device=HOPPER, tolerance=2e-2)
+    on_device = [each.to(HOPPER) for each in inputs]
+    assert compiled(unflattened)(*on_device).is_contiguous()
+    with torch.anygpu.profile(HOPPER) as profile:
+        compiled(unflattened)(*on_device)
+    # One copy of the images and one of the weights, two products, and no copy between them.
+    assert len(profile.kernels) <= 5
+
+
+def test_dynamic_shapes_make_one_graph_and_compile_nothing_more():
+    def function(x, w):
+        return (x @ w).softmax(-1).reshape(x.shape[0] * 2, -1).sum(0) / x.shape[0]
+
+    dynamic, w, programs = compiled(function, dynamic=True), torch.randn(16, 20), []
+    with torch.compiler.set_stance("default"):
+        for rows in (9, 14, 40):
+            x = torch.randn(rows, 16)
+            torch.testing.assert_close(results(dynamic, (x, w), NATIVE), results(function, (x, w), "cpu"))
+            programs.append(sum(torch.anygpu.kernel_stats()[count] for count in ("compiled", "loaded")))
+            torch.compiler.set_stance("fail_on_recompile")
+    assert len(set(programs)) == 1
+
+
+def test_graph_breaks():
+    def function(x):
+        y = x.exp() * 2
+        return y.log() + x if y.sum().item() > 0 else y
+
+    assert_compiled_matches_cpu(function, torch.randn(5, 7), fullgraph=False)
+
+
+def test_an_operator_without_a_kernel_runs_as_it_would_eagerly(monkeypatch):
+    def function(x):
+        return (x * 2).sort(1).values.cumsum(1) + x.cpu().sum(0).to(x.device)
+
+    with pytest.raises(NotImplementedError, match="no device kernel for aten::sort"):
+        compiled(function)(torch.randn(4, 6, device=NATIVE))
+    monkeypatch.delenv("ANYGPU_STRICT")
+    with warnings.catch_warnings(action="ignore", category=FallbackWarning):
+        assert_compiled_matches_cpu(function, torch.randn(4, 6))
+
+
+def test_shapes_that_depend_on_data():
+    assert_compiled_matches_cpu(lambda x: (x[x > 0] * 2).sum() + x, torch.randn(5, 6), gradients=False)
+
+
+def test_a_custom_operator():
+    @torch.library.custom_op("anygpu_tests::doubled", mutates_args=())
+    def doubled(x: torch.Tensor) -> torch.Tensor:
+        return torch.from_numpy(x.cpu().numpy() * 2).to(x.device)
+
+    doubled.register_fake(torch.empty_like)
+    assert_compiled_matches_cpu(lambda x: doubled(x + 1) * x, torch.randn(9), gradients=False)
+
+
+def test_updates_of_inputs_that_share_memory():
+    def function(first, second):
+        first.mul_(2)
+        second.add_(first.sum())
+        return first + 1
+
+    x = torch.randn(12)
+    on_device = x.to(NATIVE)
+    for parts in (lambda x: (x[:6], x[6:]), lambda x: (x[:8], x[4:])):
+        torch.testing.assert_close(compiled(function)(*parts(on_device)).cpu(), function(*parts(x)))
+        torch.testing.assert_close(on_device.cpu(), x)
+
+
+def test_outputs_that_are_views():
+    x = torch.randn(6, 8, device=NATIVE)
+    part, whole, row = compiled(lambda x: (x[1:].t(), (y := x + 1), y[2]))(x[1:])
+    assert (part.data_ptr(), row.data_ptr()) == (x[2].data_ptr(), whole[2].data_ptr())
+    assert torch.equal(part, x[2:].t()) and torch.equal(row, x[3] + 1)
+
+
+@pytest.mark.parametrize("recomputed", [False, True])
+def test_dropout_draws_anew_and_its_gradient_agrees(recomputed):
+    def dropped(x):
+        return functional.dropout(x.exp(), 0.25) * 1
+
+    function = compiled((lambda x: checkpoint(dropped, x, use_reentrant=False)) if recomputed else dropped)
+    x = torch.zeros(20000, device=NATIVE, requires_grad=True)
+    torch.manual_seed(1)
+    first, second = function(x), function(x)
+    torch.manual_seed(1)
+    assert torch.equal(function(x), first) and not torch.equal(first, second)
+    assert (first == 0).float().mean().item() == pytest.approx(0.25, abs=0.01)
+    assert torch.equal(torch.autograd.grad(first.sum(), x)[0], first)
+
+
+def test_autocast():
+    def function(x, w):
+        with torch.autocast("anygpu", torch.bfloat16):
+            y = functional.linear(x, w)
+            return y, y.softmax(-1)
+
+    inputs = torch.randn(8, 16), torch.randn(12, 16) / 4
+    actual = results(compiled(function), inputs, NATIVE)
+    assert [each.dtype for each in actual] == [torch.bfloat16] + [torch.float32] * 3
+    torch.testing.assert_close(actual, results(function, inputs, NATIVE), atol=1e-2, rtol=1e-2)
+
+
+def test_attention():
+    def function(q, k, v):
+        return functional.scaled_dot_product_attention(q * 2, k, v, is_causal=True).transpose(1, 2).flatten(2)
+
+    assert_compiled_matches_cpu(function, *torch.randn(3, 1, 2, 100, 16))
+
+
+def test_a_bad_index_is_reported():
+    with pytest.raises(IndexError, match="index 7 is out of range"):
+        compiled(lambda x, i: x[i] + 1)(torch.ones(5, device=NATIVE), torch.tensor([7], device=NATIVE)).cpu()
+
+
+def test_peak_memory_is_no_higher_than_eager_modes():
+    model = nn.Sequential(*(layer for _ in range(12) for layer in (nn.Linear(512, 512), nn.Tanh()))).to(NATIVE)
+    x, peaks = torch.randn(1024, 512, device=NATIVE), []
+    for forward in (model, compiled(model)):
+        model.zero_grad()
+        torch.anygpu.reset_peak_memory_stats()
+        forward(x).sum().backward()
+        peaks.append(torch.anygpu.max_memory_allocated())
+    assert peaks[1] <= peaks[0]
+
+
+def test_the_profile_and_the_source(tmp_path):
+    function, x = compiled(lambda x: (x @ x).relu()), torch.randn(64, 64, device=NATIVE)
+    with torch.anygpu.profile() as profile:
+        function(x).neg()
+    assert [(run.label, run.operations, run.bytes) for run in profile.kernels] == [
+        ("mm + relu", 2 * 64**3 + 64**2, 2 * x.nbytes),
+        ("neg", 64**2, 2 * x.nbytes),
+    ]
+    assert "mm + relu" in profile.table()
+    assert "// mm + relu\n" in profile.source() and "void matmul_kernel" in profile.source()
+    profile.export_chrome_trace(tmp_path / "trace.json")
+    first, second = (
+        event for event in json.loads((tmp_path / "trace.json").read_text())["traceEvents"] if event["ph"] == "X"
+    )
+    assert 0 < first["dur"] <= second["ts"]
