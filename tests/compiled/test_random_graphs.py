@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from support import MINIMAL, NATIVE, results
 
@@ -46,7 +46,7 @@ def check(device, steps):
         torch.testing.assert_close(results(function, inputs, device), expected, atol=1e-3, rtol=1e-3)
 
 
-@settings(max_examples=5)
+@settings(max_examples=5, phases=[Phase.generate])
 @given(programs)
 def test_a_few(steps):
     check(NATIVE, steps)
@@ -54,7 +54,7 @@ def test_a_few(steps):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("device", [NATIVE, MINIMAL])
-@settings(max_examples=25)
+@settings(max_examples=25, phases=[Phase.generate])
 @given(programs)
 def test_many(device, steps):
     check(device, steps)

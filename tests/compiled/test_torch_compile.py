@@ -70,19 +70,19 @@ def test_an_optimizers_updates_share_launches_and_a_schedule_compiles_nothing():
     optimizer = torch.optim.AdamW(parameters, lr=torch.tensor(0.01))
     step = torch.compile(optimizer.step)
     assert launches(step) <= 6
-    programs, before = torch.anygpu.kernel_stats(), parameters[0].detach().clone()
+    programs, before = torch.anygpu.kernel_stats(), parameters[0].detach().cpu()
     optimizer.param_groups[0]["lr"].fill_(0.5)
     step()
-    torch.testing.assert_close(parameters[0].detach(), before * (1 - 0.5 * 0.01) - 0.5)
     assert [torch.anygpu.kernel_stats()[count] - programs[count] for count in ("compiled", "loaded")] == [0, 0]
+    torch.testing.assert_close(parameters[0].detach().cpu(), before * (1 - 0.5 * 0.01) - 0.5)
 
 
 FUSED = {
     "chain": (lambda x, w: (x.sin() * 2 + w[0]).relu().view(-1, 32).exp(), 1),
-    "reduction between its producer and its consumer": (lambda x, w: ((y := x + x.cos()), functional.layer_norm(y, (32,)).relu()), 1),
+    "around a reduction": (lambda x, w: ((y := x + x.cos()), functional.layer_norm(y, (32,)).relu()), 1),
     "matmul epilogue": (lambda x, w: functional.gelu(functional.linear(x, w, w[0])) + x, 1),
     "convolution epilogue": (lambda x, w: functional.conv1d(x, w[:6, :18].view(6, 6, 3), padding=1).relu() * x, 1),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("device", [NATIVE, MINIMAL])
@@ -229,10 +229,14 @@ def test_a_bad_index_is_reported():
 def test_peak_memory_is_no_higher_than_eager_modes():
     model = nn.Sequential(*(layer for _ in range(12) for layer in (nn.Linear(512, 512), nn.Tanh()))).to(NATIVE)
     x, peaks = torch.randn(1024, 512, device=NATIVE), []
-    for forward in (model, compiled(model)):
+
+    def loss(x):
+        return model(x).square().mean()
+
+    for forward in (loss, compiled(loss)):
         model.zero_grad()
         torch.anygpu.reset_peak_memory_stats()
-        forward(x).sum().backward()
+        forward(x).backward()
         peaks.append(torch.anygpu.max_memory_allocated())
     assert peaks[1] <= peaks[0]
 
@@ -252,3 +256,11 @@ def test_the_profile_and_the_source(tmp_path):
         event for event in json.loads((tmp_path / "trace.json").read_text())["traceEvents"] if event["ph"] == "X"
     )
     assert 0 < first["dur"] <= second["ts"]
+
+
+def test_writing_to_a_copy_leaves_a_fused_value_alone():
+    def function(x, y):
+        shared = x.exp() + y
+        return torch.slice_scatter(shared, y[:2], 0, 0, 2) * shared
+
+    assert_compiled_matches_cpu(function, torch.randn(4, 6), torch.randn(4, 6), gradients=False)

@@ -52,7 +52,6 @@ class Tracer(operators.DispatchMode):
         self.seeds: list[Late] = []
         #: For each meta storage, the node that fills it, and a tensor that keeps its identity from being reused.
         self._bases: dict[int, tuple[Node, torch.Tensor]] = {}
-        self._owned: set[object] = set()
         self._active: list[Operator] = []
 
     def __torch_dispatch__(self, op: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -61,7 +60,7 @@ class Tracer(operators.DispatchMode):
     def bind(self, tensor: torch.Tensor, node: Node) -> None:
         """Make `node` the content of the new meta tensor's storage."""
         if node.placement:
-            self._owned.add(node.placement.storage)
+            self.graph.claimed.add(node.placement.storage)
         self._bases[operators.storage_identity(tensor)] = node, tensor
 
     def base(self, tensor: torch.Tensor) -> Node:
@@ -97,7 +96,7 @@ class Tracer(operators.DispatchMode):
         """Like `bind`, for a value that may have another layout, or be some other tensor's memory."""
         shape, strides, dtype = tuple(tensor.shape), tensor.stride(), dtype_of(tensor.dtype)
         place = value.placement
-        fits = (value.shape, value.dtype) == (shape, dtype) and place and place.storage not in self._owned
+        fits = (value.shape, value.dtype) == (shape, dtype) and place and place.storage not in self.graph.claimed
         if fits and place and all(a == b or n == 1 for a, b, n in zip(place.strides, strides, shape, strict=True)):
             node = self.graph.placed(place.storage, shape, strides)
         else:

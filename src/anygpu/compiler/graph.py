@@ -122,6 +122,8 @@ class Graph:
         self.steps: list[Step | Handwritten] = []
         self.serials = itertools.count()
         self.overwrite_count = 0
+        #: Storages that stand for some tensor already, so that another cannot take them over and write to them.
+        self.claimed: set[Storage] = set()
         #: The operator that is being added.
         self.origin = ""
         #: Work that several steps can share, by whatever key its maker chose.
@@ -201,8 +203,8 @@ class Graph:
         if node.placement is None:
             target = self.empty(node.shape, node.dtype, node.strides)
             self.write(target, node, overwrites=False)
-            node.placement = target.placement
-        assert node.placement is not None
+            node.placement = self.place(target)
+            self.claimed.add(node.placement.storage)
         return node.placement
 
     def realize(self, node: Node) -> Placement:

@@ -14,7 +14,7 @@ from anygpu.compiler.expressions import Storage
 _ALIGNMENT = 256
 #: A stage ends once the storages that began or ended in it reach this share of all, and at least the size below.
 _STAGES = 64
-_SMALLEST_STAGE_BYTES = 4 << 20
+_SMALLEST_STAGE_BYTES = 1 << 20
 
 
 class Stage(NamedTuple):

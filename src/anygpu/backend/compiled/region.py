@@ -77,7 +77,7 @@ class Region:
 
 
 def _place_if_worthwhile(tracer: Tracer, node: fx.Node, value: Any, is_output: bool) -> None:
-    """Each consumer would compute a lazy value again. In memory it is computed once, and fusion may yet spare the store."""
+    """Each consumer computes a lazy value again. In memory it is computed once, and fusion may spare the store."""
     for tensor in operators.tree_leaves(value) if is_output else [value]:
         if isinstance(tensor, torch.Tensor):
             base = tracer.base(tensor)

@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from anygpu.backend import eager
-from anygpu.backend.compiled import nodes
+from anygpu.backend.compiled import nodes, replaying
 from anygpu.backend.compiled.layouts import Layouts
 from anygpu.backend.compiled.region import Refused, Region, Routine
 from anygpu.backend.library import aten
@@ -27,7 +27,7 @@ class _Eager:
         self.nodes, self.inputs = [node], node.all_input_nodes
         # Our strides may differ from those that the graph was traced with.
         is_view = node.target in (aten.view.default, aten._unsafe_view.default)
-        self._function: Any = aten.reshape.default if is_view else node.target
+        self._function: Any = aten.reshape.default if is_view else replaying.stand_in(node) or node.target
         self._args, self._kwargs = node.args, node.kwargs
 
     def run(self, values: Values, dying: Collection[fx.Node]) -> None:
