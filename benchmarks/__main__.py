@@ -28,6 +28,7 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--no-peak-memory", action="store_true", help="on a CPU it takes two more processes a model")
     parser.add_argument("--no-clblast", action="store_true", help="leave out CLBlast, which is slow on a CPU")
     parser.add_argument("--inductor", action="store_true", help="on a CPU too, time PyTorch's own torch.compile")
+    parser.add_argument("--torchvulkan", action="store_true", help="time that package too, on training steps")
     arguments = parser.parse_args()
     if arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
@@ -69,7 +70,7 @@ def _run(arguments: argparse.Namespace, cleanup: contextlib.ExitStack) -> list[O
         else:
             print("CLBlast is left out: its library (Debian's libclblast1) is not installed.")
     has_steps = any(address.row().measures_memory for address in addresses)
-    tf32 = [started("cuda+tf32")] if large and has_steps else []
+    on_steps = [started(name) for name in ["cuda+tf32"] * large + ["torchvulkan"] * arguments.torchvulkan if has_steps]
     compiles = any(address.row().prepare_compiled for address in addresses) and (large or arguments.inductor)
     inductor = [started(f"{peers[1].name}+compile")] if compiles else []
     print(f"Python {platform.python_version()} on {platform.platform()}\n{report.LEGEND}")
@@ -77,7 +78,7 @@ def _run(arguments: argparse.Namespace, cleanup: contextlib.ExitStack) -> list[O
     for address in addresses:
         row = address.row()
         rivals = (
-            peers + clblast * bool(row.clblast) + tf32 * row.measures_memory + inductor * bool(row.prepare_compiled)
+            peers + clblast * bool(row.clblast) + on_steps * row.measures_memory + inductor * bool(row.prepare_compiled)
         )
         outcome = compare(address, rivals, arguments.rounds, memory=not arguments.no_peak_memory)
         if not outcomes or outcomes[-1].group != outcome.group:

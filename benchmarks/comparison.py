@@ -53,17 +53,27 @@ def _difference(actual: list[np.ndarray], expected: list[np.ndarray]) -> float:
     return float(np.max([np.abs(a - e).max() / np.abs(e).max() for a, e in zip(actual, expected, strict=True)]))
 
 
-def _check(address: Address, peers: Sequence[Peer], outcome: Outcome) -> None:
+def _check(address: Address, peers: Sequence[Peer], outcome: Outcome) -> list[Peer]:
+    """The peers that may be timed. A further peer that fails is left out of the row; one of the first two fails it."""
     with ThreadPoolExecutor() as pool:
-        answers = list(pool.map(lambda peer: peer.ask("prepare", address), peers))
-    reference, tolerance = answers[1], address.row().tolerance
-    for peer, answer in zip(peers, answers, strict=True):
-        if answer is reference and not isinstance(answer, float):
-            continue
-        error = outcome.peers[peer.name].error = answer if isinstance(answer, float) else _difference(answer, reference)
-        # TF32 is there to show what giving up accuracy buys.
-        if not error <= (max(tolerance, 2e-2) if peer.name.endswith("+tf32") else tolerance):
-            raise PeerError(f"{peer.name} is wrong: its error is {error:.1e}, and {tolerance:.0e} is allowed")
+        answers = [pool.submit(peer.ask, "prepare", address) for peer in peers]
+    reference, tolerance, correct = answers[1].result(), address.row().tolerance, []
+    for peer, pending in zip(peers, answers, strict=True):
+        try:
+            answer = pending.result()
+            if isinstance(answer, float) or answer is not reference:
+                error = answer if isinstance(answer, float) else _difference(answer, reference)
+                outcome.peers[peer.name].error = error
+                # TF32 is there to show what giving up accuracy buys.
+                if not error <= (max(tolerance, 2e-2) if peer.name.endswith("+tf32") else tolerance):
+                    raise PeerError(f"{peer.name} is wrong: its error is {error:.1e}, and {tolerance:.0e} is allowed")
+            correct.append(peer)
+        except PeerError as failure:
+            if peer in peers[:2]:
+                raise
+            del outcome.peers[peer.name]
+            outcome.remark += f"{str(failure)[:150]}. "
+    return correct
 
 
 def _time(address: Address, peers: Sequence[Peer], outcome: Outcome, rounds: int) -> None:
@@ -89,8 +99,8 @@ def compare(address: Address, peers: Sequence[Peer], rounds: int, *, memory: boo
     group = address.module.rpartition(".")[2]
     outcome = Outcome(group, row.name, row.unit, row.work, {peer.name: Measurement() for peer in peers})
     try:
-        _check(address, peers, outcome)
-        outcome.remark = peers[0].ask("remark")
+        peers = _check(address, peers, outcome)
+        outcome.remark += peers[0].ask("remark")
         _time(address, peers, outcome, rounds)
         if memory and row.measures_memory:
             for peer in peers[:2]:

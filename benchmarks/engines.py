@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 import re
+from importlib import metadata
 from pathlib import Path
 
 import torch
@@ -77,3 +79,20 @@ class AnyGPU(PyTorch):
             "kind": found.kind,
             "vendor": found.vendor,
         }
+
+
+class TorchVulkan(PyTorch):
+    """The nearest portable peer. It has no compiler, so it runs every row eagerly."""
+
+    def __init__(self) -> None:
+        self._package = importlib.import_module("torchvulkan")
+        super().__init__("vulkan")
+
+    def describe(self) -> dict[str, str]:
+        return {"device": self._package.get_device_name(), "version": f"torchvulkan {metadata.version('torchvulkan')}"}
+
+    def synchronize(self) -> None:
+        self._package.synchronize()
+
+    def empty_cache(self) -> None:
+        self._package.empty_cache()

@@ -83,7 +83,8 @@ def vit(batch: int, side: int) -> Job:
     """ViT-S/16."""
     from transformers import ViTConfig, ViTForImageClassification
 
-    config = ViTConfig(hidden_size=384, num_attention_heads=6, intermediate_size=1536, image_size=side, num_labels=1000)
+    config = ViTConfig(hidden_size=384, num_attention_heads=6, intermediate_size=1536, image_size=side)
+    config.num_labels = 1000
     model = ViTForImageClassification(config)
     return Job(model, (normal(batch, 3, side, side), integers(1000, batch)), lambda x, y: model(x, labels=y).loss)
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from benchmarks.engines import AnyGPU, PyTorch
+from benchmarks.engines import AnyGPU, PyTorch, TorchVulkan
 from benchmarks.row import Case, Row
 
 _SAMPLE_ELEMENTS = 1 << 20
@@ -47,6 +47,8 @@ class Worker:
             from benchmarks.clblast import CLBlast
 
             self.engine = CLBlast()
+        elif name == "torchvulkan":
+            self.engine = TorchVulkan()
         else:
             self.engine = AnyGPU() if name == "anygpu" else PyTorch(name)
         return self.engine.describe()

@@ -196,7 +196,7 @@ class Device:
         constants: list[Any] = []
         places = {block: 2 * position - len(memory) for position, block in enumerate(blocks)}
         self.launch(
-            [Launch(*self.programs.kernels([call]), call, places, constants, Work(call.name))], constants + memory
+            [Launch(self.programs.kernels([call])[0], call, places, constants, Work(call.name))], constants + memory
         )
 
     def _record(self, event: cl.Event) -> None:
@@ -262,7 +262,8 @@ class Device:
             if self._profiled is not None:
                 raise RuntimeError("this device is being profiled already")
             self.synchronize()
-            usual, profiled = self._queue, []
+            usual = self._queue
+            profiled: list[tuple[Launch, cl.Event]] = []
             self._queue = cl.CommandQueue(self._context, properties=cl.command_queue_properties.PROFILING_ENABLE)
             self._profiled = profiled
         try:
@@ -277,9 +278,9 @@ class Device:
         tick = 125e-9 / 3 if self.description.name.startswith("Apple") and self.description.kind != "CPU" else 1e-9
         for launch, event in profiled:
             start, stop, origin = event.profile.start, event.profile.end, profiled[0][1].profile.start
-            label, *amounts = launch.work
-            times = (start - origin) * tick, (stop - start) * tick
-            runs.append(KernelRun(label, self.description.name, *times, *amounts, self.programs.sources[launch.kernel]))
+            (label, byte_count, operations), source = launch.work, self.programs.sources[launch.kernel]
+            since, seconds = (start - origin) * tick, (stop - start) * tick
+            runs.append(KernelRun(label, self.description.name, since, seconds, byte_count, operations, source))
 
     def synchronize(self) -> None:
         with self._lock:

@@ -7,7 +7,7 @@ import os
 from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Work(NamedTuple):
@@ -40,7 +40,7 @@ class Profile:
         by_label = defaultdict(list)
         for run in self.kernels:
             by_label[run.label].append((run.seconds, run.bytes, run.operations))
-        totals = [(*map(sum, zip(*runs, strict=True)), len(runs), label) for label, runs in by_label.items()]
+        totals: list[Any] = [(*map(sum, zip(*runs, strict=True)), len(runs), label) for label, runs in by_label.items()]
         whole = sum(run.seconds for run in self.kernels)
         lines = [f"{'ms':>9} {'share':>6} {'launches':>8} {'GB/s':>7} {'GFLOP/s':>8}  operators"]
         for seconds, byte_count, operations, count, label in sorted(totals, reverse=True)[:rows]:

@@ -135,8 +135,8 @@ class Routine:
         is_first = memory not in self._outputs
         number = self._outputs.setdefault(memory, len(self._outputs))
         if is_first:
-            layout = (result.shape, result.stride()) if is_whole else ((memory.length,), (1,))
-            self._blueprints.append(storage.Blueprint(*layout, result.dtype, self._index))
+            shape, strides = (result.shape, result.stride()) if is_whole else ((memory.length,), (1,))
+            self._blueprints.append(storage.Blueprint(shape, strides, result.dtype, self._index))
         if is_first and is_whole:
             return lambda inputs, made: made[number]
         # Autograd must not take it for a view of a tensor that it has never seen.
