@@ -4,7 +4,18 @@ from __future__ import annotations
 
 import torch
 
-from anygpu.backend import attention, autocast, composites, eager, generators, module, structure, transfer, variants  # noqa: F401
+from anygpu.backend import (  # noqa: F401
+    attention,
+    autocast,
+    composites,
+    eager,
+    generators,
+    module,
+    recurrent,
+    structure,
+    transfer,
+    variants,
+)
 from anygpu.backend.compiled.script import CompiledGraph
 from anygpu.backend.library import KERNELS, KEY, NAME, library
 from anygpu.backend.lowerings import table
