@@ -15,6 +15,8 @@ from anygpu.lang.view import is_below
 from anygpu.runtime.allocator import GUARD_BYTES
 from anygpu.runtime.errors import BAD_INDEX, ZERO_DIVISOR
 
+#: A CPU's own prefetcher does not run far enough ahead of a loop with a single stream.
+_PREFETCH_BYTES = 2048
 _OVERREAD = range(1, GUARD_BYTES + 1)
 
 
@@ -127,6 +129,8 @@ class Point:
                 reach, unsigned = step * self.width, self.index_type.bits
                 start = minimum((start + reach).view(unsigned), as_value(access.length + reach).view(unsigned))
                 start = start.view(self.index_type) - reach
+            else:
+                access.buffer.prefetch(start + _PREFETCH_BYTES // access.buffer.dtype.size)
             return access.buffer.load_every(step, start, self.width)
         return access.buffer.gather(where(mask, self._in_each_lane(access.address), 0))
 
@@ -154,6 +158,8 @@ class Point:
             if is_regular and _is(step, 1):
                 with when(mask):
                     start = self._start(access.address) + shift
+                    if self.overreads:
+                        access.buffer.prefetch(start + _PREFETCH_BYTES // access.buffer.dtype.size)
                     access.buffer.store(start, value, aligned=access.aligned, count=self.count)
             elif is_regular and self.overreads and self.width > 1:
                 with when(mask):

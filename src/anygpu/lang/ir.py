@@ -85,6 +85,11 @@ class If:
 
 
 @dataclass(eq=False)
+class Prefetch:
+    pointer: Symbol
+
+
+@dataclass(eq=False)
 class Barrier:
     orders_global: bool
 
@@ -114,7 +119,7 @@ class Builtin:
     kernel_attribute: str = ""
 
 
-Statement = Let | Assign | Store | For | If | Barrier | Assembly
+Statement = Let | Assign | Store | For | If | Prefetch | Barrier | Assembly
 
 
 @dataclass(eq=False)

@@ -72,6 +72,11 @@ class Pointer(ir.Symbol):
         for lane in loop(0, minimum(as_value(count).to(index.dtype), stored.width), name="lane", unroll=1):
             self._store(index + lane * step, lanes[lane], False)
 
+    def prefetch(self, index: Int) -> None:
+        """A hint for CPUs. Any address will do, since nothing is accessed."""
+        ahead = self + index
+        ir.current_trace().emit(ir.Prefetch(ahead), (ahead,))
+
     def gather(self, indices: Value) -> Value:
         lanes = [let(self._stored_as, 1, "load", self, indices[lane]) for lane in range(indices.width)]
         return self._decode(vector(lanes))

@@ -152,6 +152,11 @@ class Printer:
                     yield "} else {"
                     yield from self._block(otherwise)
                 yield "}"
+            case ir.Prefetch(pointer):
+                # PoCL ignores OpenCL's own `prefetch`.
+                yield "#ifdef __clang__"
+                yield f"__builtin_prefetch((const void *)(size_t){text(pointer)});"
+                yield "#endif"
             case ir.Barrier(orders_global):
                 yield f"barrier(CLK_LOCAL_MEM_FENCE{' | CLK_GLOBAL_MEM_FENCE' * orders_global});"
             case ir.Assembly():
