@@ -16,7 +16,7 @@ from anygpu.runtime.allocator import GUARD_BYTES
 from anygpu.runtime.errors import BAD_INDEX, ZERO_DIVISOR
 
 #: A CPU's own prefetcher does not run far enough ahead of a loop with a single stream.
-_PREFETCH_BYTES = 2048
+_PREFETCH_BYTES = 4096
 _OVERREAD = range(1, GUARD_BYTES + 1)
 
 

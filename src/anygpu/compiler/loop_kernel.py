@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from anygpu.compiler.combines import SUM
 from anygpu.compiler.evaluation import Point
 from anygpu.compiler.expressions import Combine
 from anygpu.compiler.instructions import Instruction, Write
+from anygpu.compiler.totals import running_total
 from anygpu.lang.arguments import Buffer, Divisor, Leaves, replace_leaves
-from anygpu.lang.control import Variable, barrier, group_id, group_size, loop, thread_id, when
+from anygpu.lang.control import barrier, group_id, group_size, loop, thread_id, when
 from anygpu.lang.memory import scratch
-from anygpu.lang.values import Int, Value, as_value, call, fold_lanes, literal, maximum, minimum, where
+from anygpu.lang.values import Int, Value, as_value, fold_lanes, maximum, minimum, where
 from anygpu.lang.view import Axis
 
 
@@ -106,37 +106,13 @@ class _Team(NamedTuple):
         return total
 
 
-class _Total:
-    """A running total. Sums of floats carry their rounding errors along, so that long ones do not drift."""
-
-    def __init__(self, instruction: Instruction, width: int) -> None:
-        self._combine, dtype = instruction.detail, instruction.dtype
-        self._total = Variable(literal(self._combine.identity(dtype), dtype, width), "total")
-        self._lost = Variable(literal(0, dtype, width), "lost") if self._combine is SUM and dtype.is_float else None
-
-    def include(self, value: Value) -> None:
-        before = self._total.get()
-        after = self._combine.function(before, value)
-        self._total.set(after)
-        if self._lost is not None:
-            self._lost.set(self._lost.get() + (value - (after - before)))
-
-    def get(self) -> Value:
-        total = self._total.get()
-        if self._lost is None:
-            return total
-        # After an infinity the errors are NaN.
-        corrected = total + self._lost.get()
-        return where(call("fabs", corrected) < float("inf"), corrected, total)
-
-
 def _column_pass(row: Point, work: Pass, team: _Team, split: Value) -> None:
     columns = work.columns
     assert columns is not None
     totals = {number: row.instructions[number] for number in work.totals}
     row.hoist([total.operands[0] for total in totals.values()] + [write.value for write in work.writes])
     width = max(row.width, columns.width)
-    running = {number: _Total(total, width) for number, total in totals.items()}
+    running = {number: running_total(total.detail, total.dtype, width) for number, total in totals.items()}
     start, stop = columns.part(split)
     member, size = (as_value(number).to(start.dtype) for number in (team.member, team.size))
     for point in columns.sweep(row, start + member, where(team.has_row, stop, 0), size):

@@ -155,7 +155,7 @@ class Printer:
             case ir.Prefetch(pointer):
                 # PoCL ignores OpenCL's own `prefetch`.
                 yield "#ifdef __clang__"
-                yield f"__builtin_prefetch((const void *)(size_t){text(pointer)});"
+                yield f"__builtin_prefetch((const void *)(size_t){text(pointer)}, 0, 2);"
                 yield "#endif"
             case ir.Barrier(orders_global):
                 yield f"barrier(CLK_LOCAL_MEM_FENCE{' | CLK_GLOBAL_MEM_FENCE' * orders_global});"

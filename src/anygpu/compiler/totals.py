@@ -1,0 +1,61 @@
+"""Running totals inside a kernel. Each turn waits for one operation of the turn before, and the rest overlaps."""
+
+from __future__ import annotations
+
+from anygpu.compiler.combines import MAXIMUM, MINIMUM, SUM
+from anygpu.compiler.expressions import Combine
+from anygpu.lang.control import Variable
+from anygpu.lang.dtypes import DType
+from anygpu.lang.values import Value, call, literal, where
+
+
+class Total:
+    def __init__(self, combine: Combine, dtype: DType, width: int) -> None:
+        self._combine = combine
+        self._total = Variable(literal(combine.identity(dtype), dtype, width), "total")
+
+    def include(self, value: Value) -> None:
+        self._total.set(self._combine.function(self._total.get(), value))
+
+    def get(self) -> Value:
+        return self._total.get()
+
+
+class _FloatSum(Total):
+    """Carries its rounding errors along, so that long sums do not drift."""
+
+    def __init__(self, combine: Combine, dtype: DType, width: int) -> None:
+        super().__init__(combine, dtype, width)
+        self._lost = Variable(literal(0, dtype, width), "lost")
+
+    def include(self, value: Value) -> None:
+        before = self._total.get()
+        super().include(value)
+        self._lost.set(self._lost.get() + (value - (self._total.get() - before)))
+
+    def get(self) -> Value:
+        # After an infinity the errors are NaN.
+        corrected = self._total.get() + self._lost.get()
+        return where(call("fabs", corrected) < float("inf"), corrected, self._total.get())
+
+
+class _FloatExtreme(Total):
+    """Keeps NaN aside, which leaves a single instruction between turns."""
+
+    def __init__(self, combine: Combine, dtype: DType, width: int) -> None:
+        super().__init__(combine, dtype, width)
+        self._nan = Variable(literal(0, dtype, width), "nan")
+
+    def include(self, value: Value) -> None:
+        total = self._total.get()
+        self._total.set(where(value > total if self._combine == MAXIMUM else value < total, value, total))
+        self._nan.set(where(value.differs(value), value, self._nan.get()))
+
+    def get(self) -> Value:
+        nan = self._nan.get()
+        return where(nan.differs(nan), nan, self._total.get())
+
+
+def running_total(combine: Combine, dtype: DType, width: int) -> Total:
+    for_floats = {SUM: _FloatSum, MAXIMUM: _FloatExtreme, MINIMUM: _FloatExtreme}
+    return (for_floats.get(combine, Total) if dtype.is_float else Total)(combine, dtype, width)
