@@ -1,3 +1,5 @@
 """One module a group of rows."""
 
-GROUPS = ("matmul", "captured", "memory", "convolution", "attention", "latency", "training", "compiled")
+import pkgutil
+
+GROUPS = tuple(module.name for module in pkgutil.iter_modules(__path__))

@@ -1,17 +1,7 @@
 """How each operator becomes part of a loop graph. Importing a module adds its operators to the one table."""
 
-from anygpu.backend.lowerings import (  # noqa: F401
-    attention,
-    convolution,
-    creation,
-    decompositions,
-    foreach,
-    indexing,
-    optimizers,
-    pointwise,
-    pooling,
-    products,
-    random,
-    recurrent,
-    reductions,
-)
+import importlib
+import pkgutil
+
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

@@ -1,4 +1,4 @@
-"""Operators made of other operators on real tensors: those whose shapes depend on data."""
+"""Operators whose shapes or errors depend on data."""
 
 from __future__ import annotations
 
