@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import contextlib
 import ctypes.util
-import importlib
 import json
 import platform
 import sys
@@ -13,16 +12,15 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import report
+from benchmarks import report, selection
 from benchmarks.comparison import Outcome, compare
-from benchmarks.groups import GROUPS, memory
+from benchmarks.groups import GROUPS
 from benchmarks.peer import Peer, PeerError
-from benchmarks.worker import Address
 
 
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("filters", nargs="*", help=f"a group ({', '.join(GROUPS)}), or part of GROUP/ROW; default: all")
+    parser.add_argument("filters", nargs="*", help=selection.HELP)
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every measurement there")
     parser.add_argument("--rounds", type=int, default=5, help="timed rounds of each peer (default: 5)")
     parser.add_argument("--no-peak-memory", action="store_true", help="on a CPU it takes two more processes a model")
@@ -33,19 +31,6 @@ def _arguments() -> argparse.Namespace:
     if arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
     return arguments
-
-
-def _select(filters: list[str], large: bool) -> list[Address]:
-    chosen = []
-    for group in GROUPS:
-        module = importlib.import_module(f"benchmarks.groups.{group}")
-        names = [row.name for row in module.rows(large)]
-        words = [f"{word}/" if word in GROUPS else word for word in filters or [""]]
-        wanted = {name for name in names if any(word in f"{group}/{name}" for word in words)}
-        if wanted and module is memory:
-            wanted.add(memory.COPY)
-        chosen += [Address(module.__name__, name, large) for name in names if name in wanted]
-    return chosen
 
 
 def _run(arguments: argparse.Namespace, cleanup: contextlib.ExitStack) -> list[Outcome]:
@@ -59,7 +44,7 @@ def _run(arguments: argparse.Namespace, cleanup: contextlib.ExitStack) -> list[O
 
     peers = [started("anygpu")]
     large = "NVIDIA" in descriptions["anygpu"]["vendor"] and torch.backends.cuda.is_built()
-    addresses = _select(arguments.filters, large)
+    addresses = selection.select(arguments.filters, large)
     if not addresses:
         sys.exit(f"No row matches {' or '.join(arguments.filters)}. The groups are {', '.join(GROUPS)}.")
     peers.append(started("cuda" if large else "cpu"))

@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import statistics
 import time
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -53,27 +54,28 @@ def _difference(actual: list[np.ndarray], expected: list[np.ndarray]) -> float:
     return float(np.max([np.abs(a - e).max() / np.abs(e).max() for a, e in zip(actual, expected, strict=True)]))
 
 
-def _check(address: Address, peers: Sequence[Peer], outcome: Outcome) -> list[Peer]:
-    """The peers that may be timed. A further peer that fails is left out of the row; one of the first two fails it."""
-    with ThreadPoolExecutor() as pool:
-        answers = [pool.submit(peer.ask, "prepare", address) for peer in peers]
-    reference, tolerance, correct = answers[1].result(), address.row().tolerance, []
-    for peer, pending in zip(peers, answers, strict=True):
+def outcome_of(address: Address, names: Iterable[str]) -> Outcome:
+    row = address.row()
+    return Outcome(address.module.rpartition(".")[2], row.name, row.unit, row.work, {n: Measurement() for n in names})
+
+
+def judge(outcome: Outcome, answers: Sequence[Future[Any]], tolerance: float) -> None:
+    """Check what each peer prepared. A further peer that fails leaves the row; one of the first two fails it."""
+    reference = answers[1].result()
+    for position, (name, pending) in enumerate(zip(list(outcome.peers), answers, strict=True)):
         try:
             answer = pending.result()
             if isinstance(answer, float) or answer is not reference:
                 error = answer if isinstance(answer, float) else _difference(answer, reference)
-                outcome.peers[peer.name].error = error
+                outcome.peers[name].error = error
                 # TF32 is there to show what giving up accuracy buys.
-                if not error <= (max(tolerance, 2e-2) if peer.name.endswith("+tf32") else tolerance):
-                    raise PeerError(f"{peer.name} is wrong: its error is {error:.1e}, and {tolerance:.0e} is allowed")
-            correct.append(peer)
+                if not error <= (max(tolerance, 2e-2) if name.endswith("+tf32") else tolerance):
+                    raise PeerError(f"{name} is wrong: its error is {error:.1e}, and {tolerance:.0e} is allowed")
         except PeerError as failure:
-            if peer in peers[:2]:
+            if position < 2:
                 raise
-            del outcome.peers[peer.name]
+            del outcome.peers[name]
             outcome.remark += f"{str(failure)[:150]}. "
-    return correct
 
 
 def _time(address: Address, peers: Sequence[Peer], outcome: Outcome, rounds: int) -> None:
@@ -95,11 +97,12 @@ def _peak_bytes(address: Address, peer: Peer) -> int:
 
 def compare(address: Address, peers: Sequence[Peer], rounds: int, *, memory: bool = True) -> Outcome:
     """`peers` are anygpu, PyTorch's device, then any others. A wrong result gets no time."""
-    row = address.row()
-    group = address.module.rpartition(".")[2]
-    outcome = Outcome(group, row.name, row.unit, row.work, {peer.name: Measurement() for peer in peers})
+    row, outcome = address.row(), outcome_of(address, (peer.name for peer in peers))
     try:
-        peers = _check(address, peers, outcome)
+        with ThreadPoolExecutor() as pool:
+            answers = [pool.submit(peer.ask, "prepare", address) for peer in peers]
+        judge(outcome, answers, row.tolerance)
+        peers = [peer for peer in peers if peer.name in outcome.peers]
         outcome.remark += peers[0].ask("remark")
         _time(address, peers, outcome, rounds)
         if memory and row.measures_memory:

@@ -18,6 +18,7 @@ from benchmarks.engines import AnyGPU, PyTorch, TorchVulkan
 from benchmarks.row import Case, Row
 
 _SAMPLE_ELEMENTS = 1 << 20
+_DRAIN_SECONDS = 3
 
 
 class Address(NamedTuple):
@@ -55,9 +56,7 @@ class Worker:
 
     def prepare(self, address: Address) -> float | list[np.ndarray]:
         """The error against float64 where the case knows it; otherwise its results, for comparison."""
-        vars(self).pop("case", None)
-        gc.collect()
-        self.engine.empty_cache()
+        self.release()
         row = address.row()
         self.case = self.engine.prepare(row)
         samples: list[np.ndarray] = []
@@ -68,6 +67,29 @@ class Worker:
                 return self.case.error(tensors[0])
             samples += map(_sample, tensors)
         return samples
+
+    def release(self) -> None:
+        vars(self).pop("case", None)
+        gc.collect()
+        self.engine.empty_cache()
+
+    def lead_process_group(self) -> int:
+        """So that one signal reaches the compilers that this process starts, too."""
+        os.setpgid(0, 0)
+        return os.getpid()
+
+    def await_idle_device(self) -> None:
+        """A GPU serves processes in turns of milliseconds, so quick answers mean that the others' queues are empty."""
+        probe, quick, deadline = torch.zeros(1, device=self.engine.device), 0, time.monotonic() + _DRAIN_SECONDS
+        while quick < 20 and (start := time.monotonic()) < deadline:
+            probe.add_(1).item()
+            quick = quick + 1 if time.monotonic() - start < 5e-4 else 0
+
+    def kernels(self) -> list[tuple[str, int, int, float]]:
+        """Each launch of one run on anygpu: its operators, bytes, operations and seconds."""
+        with self.engine.module.profile() as profile:
+            self.case.run()
+        return [(run.label, run.bytes, run.operations, run.seconds) for run in profile.kernels]
 
     def remark(self) -> str:
         return self.case.remark
