@@ -25,9 +25,11 @@ OFFSET_MASK = (1 << OFFSET_BITS) - 1
 #: Real addresses stay below this number, so no other device's tensor is ever taken for one of ours.
 _FIRST_NUMBER = 1 << 17
 
-#: By an address's number: the driver's buffer, the offset in it, the device's index, the block, and whether the
-#: storage was ever resized, which can leave its tensors reaching beyond the block.
+#: By an address's number: the driver's buffer, the offset in it, the device's index, the block, and whether each
+#: use must go through `check_backed`, because the storage was ever resized or given a note.
 PLACES: dict[int, tuple[Any, int, int, Block, bool]] = {}
+#: What was worked out from a storage's content, by its number.
+_NOTES: dict[int, Any] = {}
 _fresh_numbers = itertools.count(_FIRST_NUMBER)
 _spare_numbers: list[int] = []
 
@@ -38,7 +40,8 @@ class Lease:
     number: int
 
     # The defaults outlive this module's globals when the interpreter exits.
-    def __del__(self, places: Any = PLACES, spare_numbers: Any = _spare_numbers) -> None:
+    def __del__(self, places: Any = PLACES, spare_numbers: Any = _spare_numbers, notes: Any = _NOTES) -> None:
+        notes.pop(self.number, None)
         self.device.allocator.release(places.pop(self.number)[3])
         spare_numbers.append(self.number)
 
@@ -110,11 +113,23 @@ def locate(tensor: torch.Tensor) -> tuple[Device, Block, int]:
 
 
 def check_backed(tensor: torch.Tensor) -> None:
-    """A storage can be shrunk under its tensors."""
+    """Precedes a use of the tensor's memory. A storage can be shrunk under its tensors, and any use may write it."""
     address, needed = tensor.data_ptr(), span(tensor.shape, tensor.stride()) * tensor.itemsize
+    _NOTES.pop(address >> OFFSET_BITS, None)
     place = PLACES.get(address >> OFFSET_BITS)
     if needed and (place is None or (address & OFFSET_MASK) + needed > place[3].size):
         raise RuntimeError("this tensor reaches beyond its storage, which was resized or freed; resize it back first")
+
+
+def set_note(tensor: torch.Tensor, note: Any) -> None:
+    """Keep `note` until the tensor's storage is next used. Version counters would miss writes through aliases."""
+    number = tensor.data_ptr() >> OFFSET_BITS
+    if number in PLACES:
+        PLACES[number], _NOTES[number] = (*PLACES[number][:4], True), note
+
+
+def get_note(tensor: torch.Tensor) -> Any:
+    return _NOTES.get(tensor.data_ptr() >> OFFSET_BITS)
 
 
 def resized(storage: torch.UntypedStorage, byte_count: int) -> torch.UntypedStorage:
