@@ -32,6 +32,8 @@ class Capabilities:
     buffer_bytes: int = 1 << 30
     memory_bytes: int = 1 << 30
     float64: bool = False
+    #: Whether 64-bit words have atomic operations.
+    wide_atomics: bool = False
     #: Names of the special instructions in `anygpu.lang.atoms` that kernels may use.
     instructions: frozenset[str] = frozenset()
     #: Roughly how many times faster those multiply half precision than FMA multiplies float32.

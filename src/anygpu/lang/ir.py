@@ -85,6 +85,30 @@ class If:
 
 
 @dataclass(eq=False)
+class Forever:
+    body: Block
+    #: How many times to unroll; zero leaves the count to the compiler, and None the whole decision.
+    unroll: int | None
+
+
+@dataclass(eq=False)
+class Escapable:
+    body: Block
+
+
+@dataclass(eq=False)
+class Escape:
+    """Jumps to the end of a block that encloses it."""
+
+    target: Escapable
+
+
+@dataclass(eq=False)
+class Fence:
+    pass
+
+
+@dataclass(eq=False)
 class Prefetch:
     pointer: Symbol
 
@@ -119,7 +143,7 @@ class Builtin:
     kernel_attribute: str = ""
 
 
-Statement = Let | Assign | Store | For | If | Prefetch | Barrier | Assembly
+Statement = Let | Assign | Store | For | If | Forever | Escapable | Escape | Fence | Prefetch | Barrier | Assembly
 
 
 @dataclass(eq=False)

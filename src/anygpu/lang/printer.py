@@ -38,6 +38,7 @@ class Printer:
         self._suffix = suffix
         self.uses_float64 = False
         self._names: dict[ir.Symbol, str] = {}
+        self._labels: dict[ir.Escapable, str] = {}
         self._counts: Counter[str] = Counter()
         self._typedefs: dict[str, str] = {}
         self._builtins: list[ir.Builtin] = []
@@ -152,6 +153,16 @@ class Printer:
                     yield "} else {"
                     yield from self._block(otherwise)
                 yield "}"
+            case ir.Forever(body, unroll):
+                yield from [] if unroll is None else [f"#pragma unroll {unroll or ''}".rstrip()]
+                yield from ["for (;;) {", *self._block(body), "}"]
+            case ir.Escapable(body):
+                label = self._labels[statement] = f"end{len(self._labels)}"
+                yield from ["{", *self._block(body), f"}} {label}:;"]
+            case ir.Escape(target):
+                yield f"goto {self._labels[target]};"
+            case ir.Fence():
+                yield "mem_fence(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);"
             case ir.Prefetch(pointer):
                 # PoCL ignores OpenCL's own `prefetch`.
                 yield "#ifdef __clang__"

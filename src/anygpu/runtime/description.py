@@ -70,6 +70,7 @@ def _capabilities(device: cl.Device, kind: Kind) -> Capabilities:
         buffer_bytes=buffer_bytes,
         memory_bytes=device.global_mem_size,
         float64="cl_khr_fp64" in extensions,
+        wide_atomics="cl_khr_int64_base_atomics" in extensions,
         instructions=instructions,
         needs_self_test=bool(instructions),
         identity=Identity(device.name.strip(), f"{device.platform.name.strip()} {device.driver_version.strip()}"),

@@ -2,6 +2,8 @@
 
 #: What a kernel reports in the first word of its device's fault record. For an index, its value and the size follow.
 BAD_INDEX, ZERO_DIVISOR = 1, 2
+#: The line of the assertion follows.
+FAILED_ASSERTION = -1
 
 
 class NoDeviceError(RuntimeError):
@@ -33,6 +35,8 @@ class DeviceIndexError(IndexError, RuntimeError):
 
 def fault_error(code: int, index: int, size: int) -> Exception:
     advice = "call torch.anygpu.synchronize() after each operator to find which"
+    if code == FAILED_ASSERTION:
+        return RuntimeError(f"device-side assert triggered, at line {index} of an earlier CUDA kernel's source")
     if code == ZERO_DIVISOR:
         return RuntimeError(f"ZeroDivisionError: an earlier operator on anygpu divided an integer by zero; {advice}")
     return DeviceIndexError(
