@@ -33,7 +33,7 @@ def describe(arguments: Iterable[Any], key: list[Any], values: list[Any], number
             if place is not None:
                 if place[4]:
                     check_backed(argument)
-                key += argument.shape, argument.stride(), argument.dtype, place[2], address & 15
+                key += argument.shape, argument.stride(), argument.dtype, place[2], address & 15, argument.is_conj()
                 values += place[0], place[1] + (address & OFFSET_MASK)
                 numbers.append(number)
             elif argument.device.type == NAME:
@@ -44,7 +44,8 @@ def describe(arguments: Iterable[Any], key: list[Any], values: list[Any], number
             else:
                 key += argument.shape, argument.dtype, argument.device
                 if argument.is_cpu and not argument.ndim:
-                    values.append(argument.item())
+                    item = argument.item()
+                    values += (item.real, item.imag) if type(item) is complex else (item,)
         elif kind is float:
             if late:
                 key.append(kind)
@@ -57,6 +58,8 @@ def describe(arguments: Iterable[Any], key: list[Any], values: list[Any], number
             describe(argument, key, values, numbers, late)
         elif kind is torch.device:
             key += argument, devices.current.index
+        elif kind is complex:
+            key.append(repr(argument))
         else:
             key += kind, None if kind is _Generator else argument
 

@@ -12,7 +12,7 @@ from torch.autograd.graph import increment_version
 
 from anygpu.backend import aliasing, devices, fallback, generators, storage, variants
 from anygpu.backend.library import NAME, is_ours
-from anygpu.backend.lowerings.table import DTYPES, PRECISION, dtype_of
+from anygpu.backend.lowerings.table import COMPLEX_DTYPES, DTYPES, PRECISION, dtype_of
 from anygpu.backend.overlap import OverlapError, is_dense
 from anygpu.backend.private import operators
 from anygpu.backend.private.operators import Operator, tree_leaves, tree_map_only
@@ -21,6 +21,7 @@ from anygpu.compiler.expressions import Storage
 from anygpu.compiler.graph import Graph
 from anygpu.compiler.plan import Plan
 from anygpu.lang.arguments import Late
+from anygpu.lang.complex_numbers import Complex
 from anygpu.lang.ir import KernelError
 from anygpu.runtime.errors import OutOfDeviceMemory
 
@@ -43,6 +44,14 @@ def _device_of(op: Operator, args: Any, kwargs: dict[str, Any]) -> torch.device:
             f"Move the arguments of {op.name()} with .to('{ours}')"
         )
     return found[0]
+
+
+def _as_reals(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    return is_dense(tensor) and not (tensor.is_conj() or tensor.is_neg())
 
 
 class Inputs:
@@ -68,14 +77,19 @@ class Inputs:
             return number
         if not isinstance(value, torch.Tensor):
             return value
-        graph, dtype = self._tracer.graph, dtype_of(value.dtype)
+        graph, dtype = (
+            self._tracer.graph,
+            dtype_of(value.dtype.to_real() if value.dtype in COMPLEX_DTYPES else value.dtype),
+        )
         meta = torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")
         if value.is_cpu:
-            self._tracer.bind(meta, graph.constant(self._late(), dtype))
+            parts = [graph.constant(self._late(), dtype) for _ in range(1 + value.is_complex())]
+            self._tracer.bind(meta, Complex(*parts) if value.is_complex() else parts[0])
             return meta
-        address = value.data_ptr() | 16
-        memory = Storage(dtype, storage.span(value.shape, value.stride()), alignment=address & -address)
-        self._tracer.bind(meta, graph.placed(memory, value.shape, value.stride()))
+        address, reals = value.data_ptr() | 16, _as_reals(meta)
+        memory = Storage(dtype, storage.span(reals.shape, reals.stride()), alignment=address & -address)
+        self._tracer.bind(meta, graph.placed(memory, reals.shape, reals.stride()))
+        meta = meta.conj() if value.is_conj() else meta
         self.signature.append(memory)
         self.tensors.append((meta, memory))
         return meta
@@ -139,9 +153,9 @@ def _planned(op: Operator, tracer: Tracer, inputs: Inputs, result: Any, device: 
     index = device.index
     returns_arguments = variants.outputs(op) or variants.is_in_place(op)
     metas = [] if returns_arguments else [leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
-    metas = [meta if is_dense(meta) else tracer.call(torch.ops.aten.clone.default, meta) for meta in metas]
+    metas = [meta if _is_plain(meta) else tracer.call(torch.ops.aten.clone.default, meta) for meta in metas]
     blueprints = [storage.Blueprint(meta.shape, meta.stride(), meta.dtype, index) for meta in metas]
-    outputs = _output_storages(tracer, metas, {memory for _, memory in inputs.tensors})
+    outputs = _output_storages(tracer, [*map(_as_reals, metas)], {memory for _, memory in inputs.tensors})
     try:
         run = Plan(tracer.graph, devices.opened(index), [*inputs.signature, *tracer.seeds, *outputs]).run
     except (KernelError, TypeError) as beyond_the_device:
@@ -171,8 +185,9 @@ def _planned(op: Operator, tracer: Tracer, inputs: Inputs, result: Any, device: 
 
 
 def _unsupported_dtype(args: Any, kwargs: Any) -> torch.dtype | None:
+    known = DTYPES.keys() | COMPLEX_DTYPES
     dtypes = (getattr(leaf, "dtype", leaf) for leaf in tree_leaves((args, kwargs)))
-    return next((dtype for dtype in dtypes if isinstance(dtype, torch.dtype) and dtype not in DTYPES), None)
+    return next((dtype for dtype in dtypes if isinstance(dtype, torch.dtype) and dtype not in known), None)
 
 
 def _in_parts(op: Operator) -> Routine | None:

@@ -2,18 +2,22 @@
 
 PyTorch works out every shape, dtype and stride. A graph node stands behind each meta storage, so a view needs no
 lowering: its strides say which elements of that node it means.
+
+No node is complex. Behind a complex storage stands either one real node, in which the parts alternate as they do in
+PyTorch's memory, or a `Complex` of two. The second form stays lazy, and turns into the first when memory is needed.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from anygpu.backend import variants
 from anygpu.backend.library import aten
-from anygpu.backend.lowerings import table
-from anygpu.backend.lowerings.table import Call, Lowering, Unsupported, dtype_of
+from anygpu.backend.lowerings import functions, table
+from anygpu.backend.lowerings.table import COMPLEX_DTYPES, Call, Lowering, Unsupported, dtype_of
 from anygpu.backend.overlap import OverlapError, is_dense
 from anygpu.backend.private import operators
 from anygpu.backend.private.operators import Operator, tree_leaves, tree_map_only
@@ -21,7 +25,10 @@ from anygpu.backend.storage import span
 from anygpu.compiler.graph import Graph, Node
 from anygpu.compiler.index import dense_strides
 from anygpu.lang.arguments import Late
-from anygpu.lang.dtypes import uint64
+from anygpu.lang.complex_numbers import Complex
+from anygpu.lang.dtypes import DType, Number, uint64
+
+Content = Node | Complex[Node]
 
 _META = torch.device("meta")
 #: Some decompositions call themselves once for each dimension. Others lead back to their operator without end.
@@ -45,26 +52,61 @@ class LoweringFailed(Exception):
     """Carries a fault of ours past the handler that treats PyTorch's complaints as bad input."""
 
 
+def _has_complex(values: Any) -> bool:
+    return any(
+        _has_complex(value)
+        if isinstance(value, list | tuple)
+        else getattr(value, "dtype", value) in COMPLEX_DTYPES or type(value) is complex
+        for value in values
+        if isinstance(value, torch.Tensor | torch.dtype | complex | list | tuple)
+    )
+
+
+def _parts(tensor: torch.Tensor) -> Complex[torch.Tensor]:
+    if tensor.dtype not in COMPLEX_DTYPES:
+        raise Unsupported(f"with {tensor.dtype}")
+    return Complex(tensor.real, tensor.imag)
+
+
 class Tracer(operators.DispatchMode):
     def __init__(self, graph: Graph) -> None:
         super().__init__()
         self.graph = graph
         self.seeds: list[Late] = []
         #: For each meta storage, the node that fills it, and a tensor that keeps its identity from being reused.
-        self._bases: dict[int, tuple[Node, torch.Tensor]] = {}
+        self._bases: dict[int, tuple[Content, torch.Tensor]] = {}
         self._active: list[Operator] = []
 
     def __torch_dispatch__(self, op: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self.call(op, *args, **kwargs or {})
 
-    def bind(self, tensor: torch.Tensor, node: Node) -> None:
-        """Make `node` the content of the new meta tensor's storage."""
-        if node.placement:
-            self.graph.claimed.add(node.placement.storage)
-        self._bases[operators.storage_identity(tensor)] = node, tensor
+    def bind(self, tensor: torch.Tensor, content: Content) -> None:
+        """Make `content` that of the new meta tensor's storage."""
+        for node in content if isinstance(content, Complex) else [content]:
+            if node.placement:
+                self.graph.claimed.add(node.placement.storage)
+        self._bases[operators.storage_identity(tensor)] = content, tensor
+
+    def content(self, tensor: torch.Tensor) -> Content:
+        return self._bases[operators.storage_identity(tensor)][0]
 
     def base(self, tensor: torch.Tensor) -> Node:
-        return self._bases[operators.storage_identity(tensor)][0]
+        content = self.content(tensor)
+        if isinstance(content, Node):
+            return content
+        shape, strides = content.real.shape, [2 * stride for stride in content.real.strides]
+        node = self.graph.empty((*shape, 2), content.real.dtype, (*strides, 1))
+        for offset, part in enumerate(content):
+            place = self.graph.placed(self.graph.place(node).storage, shape, strides, offset)
+            self.graph.write(place, part, overwrites=False)
+        self.bind(tensor, node)
+        return node
+
+    def constant(self, number: Number, dtype: torch.dtype) -> torch.Tensor:
+        with operators.plain_dispatch():
+            tensor = torch.empty((), dtype=dtype, device=_META)
+        self.bind(tensor, self.graph.constant(getattr(number, "late", number), dtype_of(dtype)))
+        return tensor
 
     def read(self, tensor: torch.Tensor) -> Node:
         dtype = dtype_of(tensor.dtype)
@@ -72,29 +114,65 @@ class Tracer(operators.DispatchMode):
             if tensor.ndim:
                 raise Unsupported("its decomposition uses a table on the CPU")
             return self.graph.constant(tensor.item(), dtype)
-        base, offset = self.base(tensor), int(tensor.storage_offset())
-        beyond = tensor.numel() and offset + span(tensor.shape, tensor.stride()) > span(base.shape, base.strides)
-        if base.dtype is not dtype or beyond or tensor.is_neg():
+        content, strides, offset = self.content(tensor), tensor.stride(), int(tensor.storage_offset())
+        if isinstance(content, Complex) and not any(stride % 2 for stride in strides):
+            base = content.imag if offset % 2 else content.real
+            strides, offset = tuple(stride // 2 for stride in strides), offset // 2
+        else:
+            base = self.base(tensor)
+        beyond = tensor.numel() and offset + span(tensor.shape, strides) > span(base.shape, base.strides)
+        if base.dtype is not dtype or beyond:
             raise Unsupported("its decomposition reinterprets memory")
-        return self.graph.view(base, tuple(tensor.shape), tensor.stride(), offset)
+        return self._signed(tensor, self.graph.view(base, tuple(tensor.shape), strides, offset))
+
+    def _signed(self, tensor: torch.Tensor, node: Node) -> Node:
+        """From what a tensor stores to what it means, or back."""
+        return self.graph.map(functions.negate, node.dtype, node) if tensor.is_neg() else node
+
+    def _value(self, value: torch.Tensor | Complex[torch.Tensor]) -> Content:
+        if isinstance(value, torch.Tensor) and not value.is_complex():
+            return self.read(value)
+        return (value if isinstance(value, Complex) else _parts(value)).map(self.read)
+
+    def _paired(self, value: Content) -> Complex[Node]:
+        return value if isinstance(value, Complex) else Complex(value, self.graph.constant(0, value.dtype))
 
     def target(self, tensor: torch.Tensor) -> Node:
         """The tensor's place in memory, to be written."""
         if any(stride == 0 and extent > 1 for stride, extent in zip(tensor.stride(), tensor.shape, strict=True)):
             raise OverlapError("more than one element of the written-to tensor refers")
+        if tensor.is_neg():
+            raise Unsupported("it writes to a negated view")
         self.graph.place(self.base(tensor))
         return self.read(tensor)
 
-    def write(self, tensor: torch.Tensor, value: Node) -> None:
-        base = self.base(tensor)
-        if base.placement is None and (base.shape, base.strides) == (tuple(tensor.shape), tensor.stride()):
-            self._define(tensor, value)
+    def write(self, tensor: torch.Tensor, value: Content) -> None:
+        content = self.content(tensor)
+        base = content.real if isinstance(content, Complex) else content
+        is_whole = (base.shape, base.strides) == (tuple(tensor.shape), tensor.stride())
+        is_lazy = isinstance(content, Complex) if tensor.is_complex() else base is content and not base.placement
+        if is_whole and is_lazy and not (tensor.is_conj() or tensor.is_neg()):
+            self.define(tensor, value)
+        elif tensor.is_complex():
+            # Each new part may need both old ones, so both exist before either is stored. Fusion spares the copies.
+            parts = self._paired(value).map(lambda part: self.graph.copy(part) if part.weight()[1] else part)
+            _parts(tensor).map(self.write, parts)
         else:
-            self.graph.write(self.target(tensor), value)
+            assert isinstance(value, Node)
+            stored = aten._neg_view(tensor) if tensor.is_neg() else tensor
+            self.graph.write(self.target(stored), self._signed(tensor, value))
 
-    def _define(self, tensor: torch.Tensor, value: Node) -> None:
+    def define(self, tensor: torch.Tensor, value: Content) -> None:
         """Like `bind`, for a value that may have another layout, or be some other tensor's memory."""
-        shape, strides, dtype = tuple(tensor.shape), tensor.stride(), dtype_of(tensor.dtype)
+        if tensor.is_complex():
+            dtype = _parts(tensor).real.dtype
+            self.bind(tensor, self._paired(value).map(lambda part: self._laid_out(tensor, dtype_of(dtype), part)))
+        else:
+            assert isinstance(value, Node)
+            self.bind(tensor, self._laid_out(tensor, dtype_of(tensor.dtype), value))
+
+    def _laid_out(self, tensor: torch.Tensor, dtype: DType, value: Node) -> Node:
+        shape, strides = tuple(tensor.shape), tensor.stride()
         place = value.placement
         fits = (value.shape, value.dtype) == (shape, dtype) and place and place.storage not in self.graph.claimed
         if fits and place and all(a == b or n == 1 for a, b, n in zip(place.strides, strides, shape, strict=True)):
@@ -103,15 +181,22 @@ class Tracer(operators.DispatchMode):
             source = self.graph.broadcast(self.graph.cast(value, dtype), shape)
             node = self.graph.reindex(source, shape, lambda index: index)
             node.strides = strides
-        self.bind(tensor, node)
+        return node
 
     def seed(self) -> Node:
         self.seeds.append(Late(-1 - len(self.seeds)))
         return self.graph.constant(self.seeds[-1], uint64)
 
     def call(self, op: Operator, *args: Any, **kwargs: Any) -> Any:
-        if lowering := table.find(op):
+        lowering, rule = table.find(op), table.COMPLEX_RULES.get(op)
+        is_complex = op is aten.complex.default or ((lowering or rule) and _has_complex((*args, *kwargs.values())))
+        if is_complex and rule:
+            return self._lower_complex(op, lowering, rule, args, kwargs)
+        if lowering and not is_complex:
             return self._lower(op, lowering, args, kwargs)
+        if lowering and lowering.late_floats:
+            # Its decomposition would keep this run's floats for every run.
+            raise Unsupported("with complex numbers")
         is_view = op.is_view or op is aten._unsafe_view.default or torch.Tag.inplace_view in op.tags
         # Composites such as `reshape` and `to` are views only sometimes.
         if is_view and operators.takes_backend_kernel(op):
@@ -159,14 +244,33 @@ class Tracer(operators.DispatchMode):
             if len(self._active) == 1:
                 raise NeedsResize(dict(zip(names, results, strict=True)))
             raise Unsupported
-        for target, value in [(target, self.read(result)) for target, result in pairs]:
+        for target, value in [(target, self._value(result)) for target, result in pairs]:
             self.write(target, value)
         return targets[0] if len(targets) == 1 else tuple(targets)
 
-    def _lower(self, op: Operator, lowering: Lowering, args: Any, kwargs: Any) -> Any:
+    def _meta_result(self, op: Operator, lowering: Lowering | None, args: Any, kwargs: Any) -> Any:
         if "device" in kwargs or variants.is_factory(op):
             kwargs = kwargs | {"device": _META, "pin_memory": None}
-        result = (lowering.meta or op)(*args, **kwargs)
+        return ((lowering and lowering.meta) or op)(*args, **kwargs)
+
+    def _lower_complex(self, op: Operator, lowering: Lowering | None, rule: Callable[..., Any], *given: Any) -> Any:
+        args, kwargs = given
+        result = self._meta_result(op, lowering, args, kwargs)
+        values = rule(Call(self, op, args, result), *args, **kwargs)
+        if isinstance(values, torch.Tensor) and values.is_complex() and self._can_adopt(op, values, result):
+            result = self._fresh(result)
+            reals = torch.view_as_real(result)
+            self.define(reals, self.read(torch.view_as_real(values)))
+            return result
+        return self._results(op, args, result, tree_map_only((torch.Tensor, Complex), self._value, values))
+
+    def _can_adopt(self, op: Operator, value: torch.Tensor, result: torch.Tensor) -> bool:
+        """Whether a value's parts alternate already as the result's will. Parting them would cost a pass."""
+        is_alike = (value.shape, value.dtype) == (result.shape, result.dtype) and not value.is_conj()
+        return is_alike and isinstance(self.content(value), Node) and not variants.is_in_place(op)
+
+    def _lower(self, op: Operator, lowering: Lowering, args: Any, kwargs: Any) -> Any:
+        result = self._meta_result(op, lowering, args, kwargs)
 
         def lower_argument(value: torch.Tensor | LateFloat) -> Node | Late:
             return value.late if isinstance(value, LateFloat) else self.read(value)
@@ -178,6 +282,9 @@ class Tracer(operators.DispatchMode):
             raise
         except Exception as error:
             raise LoweringFailed(f"anygpu failed to lower {op.name()}; please report this") from error
+        return self._results(op, args, result, values)
+
+    def _results(self, op: Operator, args: Any, result: Any, values: Any) -> Any:
         if variants.is_in_place(op):
             if values is not None:
                 self.write(args[0], values)
@@ -186,7 +293,7 @@ class Tracer(operators.DispatchMode):
         result = tree_map_only(torch.Tensor, self._fresh, result)
         for tensor, value in zip(tree_leaves(result), tree_leaves(values), strict=True):
             if tensor is not None:
-                self._define(tensor, value)
+                self.define(tensor, value)
         return result
 
     @staticmethod

@@ -10,10 +10,11 @@ import torch
 
 from anygpu.backend import devices, eager, storage
 from anygpu.backend.library import KERNELS, NAME, aten, is_ours, kernel
-from anygpu.backend.lowerings.table import DTYPES
+from anygpu.backend.lowerings.table import COMPLEX_DTYPES, DTYPES
 from anygpu.backend.overlap import is_dense
 from anygpu.backend.private import memory, operators
 
+_TRACED = DTYPES.keys() | COMPLEX_DTYPES
 _copy_on_device = eager.kernel_for(aten.copy_.default)
 _clone_on_device = eager.kernel_for(aten.clone.default)
 _convert_on_device = eager.kernel_for(aten._to_copy.default)
@@ -56,7 +57,7 @@ def _as_integers(tensor: torch.Tensor) -> torch.Tensor:
 
 def _move_bits(target: torch.Tensor, source: torch.Tensor) -> None:
     """A strided copy on one device between tensors of one type, which may be unknown to kernels."""
-    if source.dtype in DTYPES and not (source.is_neg() or target.is_neg()):
+    if source.dtype in _TRACED and not (source.is_neg() or target.is_neg()):
         _copy_on_device(target, source)
     else:
         _copy_on_device(_as_integers(target), _as_integers(source))
@@ -103,7 +104,7 @@ def _stored(tensor: torch.Tensor) -> torch.Tensor:
 def _copy_within(target: torch.Tensor, source: torch.Tensor) -> None:
     if target.is_neg() or source.is_neg():
         _copy_within(_stored(target), _stored(source) if target.is_neg() == source.is_neg() else -_stored(source))
-    elif target.dtype not in DTYPES and target.dtype == source.dtype:
+    elif target.dtype not in _TRACED and target.dtype == source.dtype:
         _move_bits(target, source.expand(target.shape))
         if target.is_conj() != source.is_conj():
             _stored(target.imag).neg_()
@@ -151,7 +152,7 @@ def _to_copy(
     dtype = dtype or source.dtype
     if device is not None and device.type == NAME:
         device = torch.device(NAME, devices.index_of(device))
-    if device in (None, source.device) and dtype in DTYPES and source.dtype in DTYPES and not source.is_neg():
+    if device in (None, source.device) and dtype in _TRACED and source.dtype in _TRACED and not source.is_neg():
         return _convert_on_device(source, dtype=dtype, memory_format=memory_format)
     return _generic_to_copy(source, dtype=dtype, device=device, memory_format=memory_format, layout=rest.get("layout"))
 

@@ -17,6 +17,8 @@ from anygpu.lang.arguments import Late
 from anygpu.lang.dtypes import DType, Number
 
 DTYPES: dict[torch.dtype, DType] = {getattr(torch, dtype.name): dtype for dtype in dtypes.ALL}
+#: No node has these dtypes: a complex tensor is traced as its two real parts.
+COMPLEX_DTYPES = frozenset({torch.complex64, torch.complex128})
 
 #: The key in `Graph.shared` of the float32 precision that a graph was made for, if that mattered.
 PRECISION = "precision"
@@ -46,6 +48,13 @@ class Tracing(Protocol):
     def target(self, tensor: torch.Tensor) -> Node: ...
 
     def seed(self) -> Node: ...
+
+    def constant(self, number: Number, dtype: torch.dtype) -> torch.Tensor: ...
+
+    def __enter__(self) -> Any:
+        """Inside, PyTorch's operators on meta tensors are traced."""
+
+    def __exit__(self, *error: Any) -> Any: ...
 
 
 class Call(NamedTuple):
@@ -97,6 +106,8 @@ class Lowering(NamedTuple):
 
 _LOWERINGS: dict[Operator, Lowering] = {}
 _DECOMPOSITIONS: dict[Operator, Callable[..., Any] | None] = {}
+#: What serves a call that has a complex argument or result; see `on_complex`.
+COMPLEX_RULES: dict[Operator, Callable[..., Any]] = {}
 #: Operators that stand for many calls: `function(tracer, op, *args, **kwargs)`, on meta tensors.
 EXPANSIONS: dict[Packet, Callable[..., Any]] = {}
 #: Expansions that hand their floats only to lowerings that take them late.
@@ -128,6 +139,19 @@ def decomposes(*targets: Operator | Packet) -> Callable[[Function], Function]:
     return add
 
 
+def on_complex(*targets: Operator | Packet) -> Callable[[Function], Function]:
+    """`function(call, *args, **kwargs)` gets meta tensors, and gives each result as one, or as a `Complex` of two.
+
+    Results are broadcast and converted to fit. For an in-place operator, None says that it did the writing itself.
+    """
+
+    def add(function: Function) -> Function:
+        COMPLEX_RULES.update(dict.fromkeys(_without_out_variants(targets), function))
+        return function
+
+    return add
+
+
 def use_cpp_composite(*targets: Packet) -> None:
     """Trace PyTorch's C++ composite of these operators, and not its Python decomposition."""
     _DECOMPOSITIONS.update(dict.fromkeys(_without_out_variants(targets)))
@@ -147,7 +171,7 @@ def takes_late_floats(op: Operator) -> bool:
 
 
 def served_packets() -> set[Packet]:
-    ops = (*_LOWERINGS, *_DECOMPOSITIONS, *operators.decomposed_operators())
+    ops = (*_LOWERINGS, *_DECOMPOSITIONS, *COMPLEX_RULES, *operators.decomposed_operators())
     return {op.overloadpacket for op in ops if op.namespace == "aten"} | set(EXPANSIONS)
 
 
