@@ -2,9 +2,24 @@
 
 import os
 
-__version__ = "0.1.0"
+from anygpu.startup.inheritance import is_alias_inherited
 
-if os.environ.get("ANYGPU_REGISTER") != "0":
+__version__ = "0.1.0"
+_IS_REGISTERED = os.environ.get("ANYGPU_REGISTER") != "0"
+
+
+def alias_cuda() -> None:
+    """From now on, "cuda" means anygpu in this process and in its children, as under `anygpu run`."""
+    if not _IS_REGISTERED:
+        raise RuntimeError("ANYGPU_REGISTER=0 left the device out, so it cannot stand in for CUDA; unset it")
+    from anygpu.backend import cuda
+
+    cuda.install()
+
+
+if _IS_REGISTERED:
     from anygpu.backend import register
 
     register()
+    if is_alias_inherited():
+        alias_cuda()

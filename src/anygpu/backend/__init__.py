@@ -7,11 +7,14 @@ import torch
 from anygpu.backend import (  # noqa: F401
     attention,
     autocast,
+    checkpoints,
     composites,
     eager,
+    factories,
     generators,
     module,
     recurrent,
+    streams,
     structure,
     transfer,
     variants,
@@ -30,6 +33,10 @@ def _serve_accelerator_module() -> None:
         "device_index": module.device,
         "synchronize": module.synchronize,
         "empty_cache": module.empty_cache,
+        "empty_host_cache": lambda: None,
+        "current_stream": module.current_stream,
+        "set_stream": module.set_stream,
+        "reset_accumulated_memory_stats": module.reset_accumulated_memory_stats,
         "memory_stats": module.memory_stats,
         "reset_peak_memory_stats": module.reset_peak_memory_stats,
         "get_memory_info": module.mem_get_info,
@@ -51,6 +58,9 @@ def register() -> None:
     autocast.register()
     structure.serve_storages()
     _serve_accelerator_module()
+    factories.serve()
+    streams.serve_generic_classes()
+    checkpoints.serve_safetensors()
     patches.print_from_host(NAME)
     patches.scale_losses_in_float32(NAME)
     patches.replace_generator_class(generators.Generator)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from typing import Any
 
 import torch
 
@@ -18,12 +19,24 @@ class _Current(threading.local):
 
 
 current = _Current()
+#: The other device types that mean ours.
+aliases: set[str] = set()
+
+
+def translated(value: Any) -> Any:
+    """Our name for a device that is named by an alias. Anything else stays as it is."""
+    if isinstance(value, str):
+        kind, colon, index = value.partition(":")
+        return NAME + colon + index if kind in aliases else value
+    if type(value) is torch.device and value.type in aliases:
+        return torch.device(NAME, value.index)
+    return value
 
 
 def index_of(device: DeviceLike) -> int:
     if device is None or isinstance(device, int):
         return current.index if device is None else device
-    device = torch.device(device)
+    device = torch.device(translated(device))
     if device.type != NAME:
         raise ValueError(f"expected an anygpu device, but got {device}")
     return current.index if device.index is None else device.index

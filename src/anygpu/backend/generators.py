@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from anygpu.backend.library import NAME
+from anygpu.backend.stand_ins import class_for_devices
 
 _defaults: dict[int, torch.Generator] = {}
 _seed_of_all = torch.initial_seed()
@@ -35,17 +35,5 @@ def next_seed(generator: torch.Generator) -> int:
     return int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator))
 
 
-class _GeneratorType(type(_CpuGenerator)):  # type: ignore[misc]
-    def __call__(cls, device: Any = "cpu") -> torch.Generator:
-        device = "cpu" if torch.device(device).type == NAME else device
-        return _CpuGenerator(device) if cls is Generator else super().__call__(device)
-
-    def __subclasscheck__(cls, subclass: type) -> bool:
-        return issubclass(subclass, _CpuGenerator) if cls is Generator else super().__subclasscheck__(subclass)
-
-    def __instancecheck__(cls, instance: object) -> bool:
-        return isinstance(instance, _CpuGenerator) if cls is Generator else super().__instancecheck__(instance)
-
-
-class Generator(_CpuGenerator, metaclass=_GeneratorType):
-    """Stands in for `torch.Generator`, which has no hook for our device: asked for one, it gives a CPU generator."""
+#: Stands in for `torch.Generator`: asked for one on our device, it gives a CPU generator.
+Generator = class_for_devices(_CpuGenerator, lambda device: _CpuGenerator(), by_default=False)

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import time
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from anygpu.backend import devices, generators
+from anygpu.backend import devices, generators, streams
 from anygpu.backend.devices import DeviceLike
-from anygpu.backend.library import NAME
 from anygpu.runtime import discovery
 from anygpu.runtime.allocator import Allocator
 from anygpu.runtime.profiling import Profile
@@ -131,6 +129,21 @@ def memory_stats(device: DeviceLike = None) -> dict[str, int]:
     }
 
 
+def reset_accumulated_memory_stats(device: DeviceLike = None) -> None:
+    _allocator(device).segments_created = 0
+
+
+def memory_summary(device: DeviceLike = None, abbreviated: bool = False) -> str:
+    lines = (f"{name:28} {count:>16,}" for name, count in memory_stats(device).items())
+    return "\n".join([f"Memory of anygpu:{devices.index_of(device)}", *lines])
+
+
+def set_per_process_memory_fraction(fraction: float, device: DeviceLike = None) -> None:
+    if not 0 <= fraction <= 1:
+        raise ValueError(f"the fraction must be from 0 to 1, but is {fraction}")
+    _allocator(device).budget = int(fraction * get_device_properties(device).total_memory)
+
+
 def mem_get_info(device: DeviceLike = None) -> tuple[int, int]:
     """Free and total bytes. OpenCL does not tell what other processes hold, so only this one's share counts."""
     allocator = _allocator(device)
@@ -201,68 +214,9 @@ def set_rng_state_all(new_states: Iterable[torch.Tensor]) -> None:
         set_rng_state(state, index)
 
 
-class Event:
-    """A point in a device's queue. With `enable_timing`, recording waits for the device and reads the host's clock."""
-
-    def __init__(self, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False) -> None:
-        self._enable_timing = enable_timing
-        self._marker: Any = None
-        self._time: float | None = None
-
-    def record(self, stream: Stream | None = None) -> None:
-        self._marker = devices.opened(stream.device if stream else None).marker()
-        if self._enable_timing:
-            self._marker.wait()
-            self._time = time.perf_counter()
-
-    def query(self) -> bool:
-        return self._marker is None or self._marker.command_execution_status <= 0
-
-    def synchronize(self) -> None:
-        if self._marker is not None:
-            self._marker.wait()
-
-    def wait(self, stream: Stream | None = None) -> None:
-        """A device runs its work in order, and copies between devices wait, so there is nothing to do."""
-
-    def elapsed_time(self, end_event: Event) -> float:
-        """In milliseconds."""
-        if self._time is None or end_event._time is None:
-            raise RuntimeError("both events must be created with enable_timing=True, and recorded")
-        return 1000 * (end_event._time - self._time)
-
-
-class Stream:
-    """All streams of a device are its one queue, which orders more than they ask for."""
-
-    def __init__(self, device: DeviceLike = None, priority: int = 0) -> None:
-        self.device = torch.device(NAME, devices.index_of(device))
-
-    def synchronize(self) -> None:
-        synchronize(self.device)
-
-    def query(self) -> bool:
-        return self.record_event().query()
-
-    def record_event(self, event: Event | None = None) -> Event:
-        event = event or Event()
-        event.record(self)
-        return event
-
-    def wait_event(self, event: Event) -> None:
-        event.wait(self)
-
-    def wait_stream(self, stream: Stream) -> None:
-        """As `wait_event`."""
-
-
-current_stream = default_stream = Stream
-
-
-@contextlib.contextmanager
-def stream(stream: Stream | None) -> Iterator[None]:
-    with device(stream.device if stream else None):
-        yield
+Event, Stream, StreamContext = streams.Event, streams.Stream, streams.StreamContext
+stream, set_stream = streams.stream, streams.set_stream
+current_stream = default_stream = streams.current_stream
 
 
 def is_current_stream_capturing() -> bool:

@@ -190,6 +190,10 @@ def _unsupported_dtype(args: Any, kwargs: Any) -> torch.dtype | None:
     return next((dtype for dtype in dtypes if isinstance(dtype, torch.dtype) and dtype not in known), None)
 
 
+def _is_elsewhere(asked: torch.device | None, device: torch.device) -> bool:
+    return asked is not None and (asked.type != NAME or devices.index_of(asked) != device.index)
+
+
 def _in_parts(op: Operator) -> Routine | None:
     """PyTorch's own composite, each of whose operators then finds its own routine."""
     parts = None if op is torch.ops.aten.copy_.default else operators.composite(op)
@@ -205,8 +209,8 @@ def routine_for(op: Operator, args: Any, kwargs: dict[str, Any], floats_are_late
         if by_entry:
             return by_entry
         raise
-    if _unsupported_dtype(args, kwargs) and (parts := _in_parts(op)):
-        # Such as `clone` or `zeros`, which need nothing but copies.
+    if (_unsupported_dtype(args, kwargs) or _is_elsewhere(kwargs.get("device"), device)) and (parts := _in_parts(op)):
+        # Such as `clone` or `zeros`, which need nothing but copies; or `zeros_like` with another device.
         return parts
     tracer = Tracer(Graph(devices.opened(device).capabilities))
     tracer.graph.origin = op.overloadpacket.__name__

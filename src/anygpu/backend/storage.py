@@ -19,6 +19,7 @@ from anygpu.backend.private import memory
 from anygpu.runtime.allocator import Block
 from anygpu.runtime.device import Device
 from anygpu.runtime.errors import OutOfDeviceMemory
+from anygpu.startup import inheritance
 
 OFFSET_BITS = 40
 OFFSET_MASK = (1 << OFFSET_BITS) - 1
@@ -77,6 +78,7 @@ class Blueprint:
 
     def __init__(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, index: int) -> None:
         self._device, self._index = devices.opened(index), index
+        inheritance.note_use()
         if dtype in (torch.float64, torch.complex128) and not self._device.capabilities.float64:
             raise TypeError(
                 f"{self._device.description.name} has no float64, so anygpu:{index} cannot hold {dtype}; convert the "

@@ -149,18 +149,15 @@ def _to_copy(
     source: torch.Tensor, *, device: Any = None, dtype: Any = None, memory_format: Any = None, **rest: Any
 ) -> Any:
     """Drops `non_blocking` and `pin_memory`, which ask for an allocator that only C++ can provide."""
+    if torch.nn.parameter.is_lazy(source):
+        # It refuses to tell its shape.
+        source = source.data
     dtype = dtype or source.dtype
     if device is not None and device.type == NAME:
         device = torch.device(NAME, devices.index_of(device))
     if device in (None, source.device) and dtype in _TRACED and source.dtype in _TRACED and not source.is_neg():
         return _convert_on_device(source, dtype=dtype, memory_format=memory_format)
     return _generic_to_copy(source, dtype=dtype, device=device, memory_format=memory_format, layout=rest.get("layout"))
-
-
-@kernel(aten._pin_memory.default, keys=("CPU",))
-def _pin_memory(tensor: torch.Tensor, device: torch.device | None = None) -> torch.Tensor:
-    """Transfers read ordinary memory, so a plain copy serves."""
-    return tensor.clone()
 
 
 @kernel(aten._local_scalar_dense.default)

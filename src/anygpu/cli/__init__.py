@@ -8,10 +8,12 @@ import typer
 
 import anygpu
 from anygpu.cli.devices import devices
+from anygpu.cli.run import CONTEXT, run
 from anygpu.cli.tune import tune
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(devices)
+app.command(context_settings=CONTEXT)(run)
 app.command()(tune)
 
 

@@ -48,6 +48,12 @@ def replace_generator_class(stand_in: type) -> None:
     torch.Generator = stand_in  # type: ignore[assignment, misc]
 
 
+def teach_torchscript(original: Any, stand_in: Any) -> None:
+    """It knows PyTorch's functions by identity."""
+    if operator := torch.jit._builtins._find_builtin(original):
+        torch.jit._builtins._register_builtin(stand_in, operator)
+
+
 def keep_transformers_off_the_fast_path() -> None:
     """In evaluation, attention layers use nested tensors and monolithic operators on the device of this name."""
     torch.utils.backend_registration._privateuse1_backend_name = "privateuseone"

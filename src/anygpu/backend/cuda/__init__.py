@@ -1,0 +1,20 @@
+"""Makes "cuda" mean anygpu.
+
+Functions that take a device are replaced, and tensors go on saying where they are. A `TorchFunctionMode` would slow
+every call and miss other threads, and tensors that claim to be on CUDA break `torch.compile`.
+"""
+
+from __future__ import annotations
+
+from anygpu.backend import devices
+from anygpu.backend.cuda import arguments, missing, namespace
+from anygpu.startup import inheritance
+
+
+def install() -> None:
+    if "cuda" not in devices.aliases:
+        devices.aliases.add("cuda")
+        arguments.translate()
+        namespace.serve()
+        missing.refuse()
+        inheritance.pass_alias_on()
