@@ -213,12 +213,12 @@ class Tracer(operators.DispatchMode):
         if expansion := table.EXPANSIONS.get(op.overloadpacket):
             return expansion(self, op, *args, **kwargs)
         if (functional := variants.functional(op)) and not variants.is_factory(functional):
-            return self._through_functional(op, functional, args, kwargs)
+            return self.through_functional(op, functional, args, kwargs)
         if (in_place := variants.in_place(op)) and table.find(in_place):
             return self.call(in_place, self.call(aten.clone.default, args[0]), *args[1:], **kwargs)
         if functional:
             options = {"dtype": kwargs[variants.outputs(op)[0]].dtype, "device": _META}
-            return self._through_functional(op, functional, args, kwargs | options)
+            return self.through_functional(op, functional, args, kwargs | options)
         function = table.decomposition(op) or operators.composite(op)
         if function is None:
             raise Unsupported("" if op is self._active[0] else f"it needs {op.name()}")
@@ -228,7 +228,7 @@ class Tracer(operators.DispatchMode):
             raise Unsupported("for these sizes")
         return result
 
-    def _through_functional(self, op: Operator, functional: Operator, args: Any, kwargs: Any) -> Any:
+    def through_functional(self, op: Operator, functional: Operator, args: Any, kwargs: Any) -> Any:
         names = variants.outputs(op)
         targets = [kwargs[name] for name in names] or [args[0]]
         results = tree_leaves(self.call(functional, *args, **{k: v for k, v in kwargs.items() if k not in names}))
