@@ -1,11 +1,20 @@
 """PyTorch on any GPU. Importing this package registers the device "anygpu"; no driver is loaded until its first use."""
 
+import importlib
 import os
+from types import ModuleType
 
 from anygpu.startup.inheritance import is_alias_inherited
 
 __version__ = "0.1.0"
 _IS_REGISTERED = os.environ.get("ANYGPU_REGISTER") != "0"
+
+
+def __getattr__(name: str) -> ModuleType:
+    """These packages import PyTorch, which a process that leaves the device out may not need."""
+    if name in ("linalg", "nn"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def alias_cuda() -> None:
