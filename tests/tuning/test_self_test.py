@@ -61,7 +61,7 @@ def test_float32_is_split_only_if_the_pieces_keep_their_bits(plant, caplog, flus
     plant({COMPENSATION: "flushes"} if flushes else {})
     capabilities = proven(untested(HALF, compensates=True, local_bytes=64 << 10))
     assert capabilities.instructions == {HALF}
-    assert (compensation(Shape(1, 256, 256, 256), 0, capabilities) is None) == flushes
+    assert (compensation(Shape(1, 256, 256, 256), 0, True, capabilities) is None) == flushes
     assert (f"{COMPENSATION} computed a known product wrongly" in caplog.text) == flushes
 
 

@@ -66,7 +66,8 @@ def compile_product(
 
 def compensates_accurately(device: Device) -> bool:
     """Whether float32 in pieces keeps its bound here. It would not if the units flushed float16's subnormals."""
-    side, depth = (72, 136) if device.capabilities.emulated else (2048, 1024)
+    # Large enough to be packed in two pieces. The rows of a wider range go on to three.
+    side, depth = (72, 136) if device.capabilities.emulated else (3072, 1024)
     random = np.random.default_rng(0)
     # Each result is a single term, from anywhere in the range that its row's pieces must cover.
     octaves = np.where(np.arange(side)[:, None] < side // 2 + 28, 27, 90)

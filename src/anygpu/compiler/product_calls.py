@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import NamedTuple
 
 from anygpu.compiler.evaluation import Point
@@ -33,15 +33,22 @@ class _Epilogue(NamedTuple):
     index_type: DType
     overreads: bool
 
-    def __call__(self, digits: list[Value], sums: Sequence[Value], count: Int) -> Value:
-        width = sums[0].width if sums else 1
-        point = Point(self.instructions, self.index_type, self.overreads).inside(0, digits, width, count)
-        for number, instruction in enumerate(self.instructions):
-            if instruction.kind == "sums" and sums:
-                point.values[number] = sums[instruction.detail]
-        holds = as_value(False) if self.condition is None else point.in_any_lane(point.value(self.condition))
-        point.write(self.writes)
-        return holds
+    def __call__(self, digits: list[Value], width: int, count: Int) -> Callable[[Sequence[Value]], Value]:
+        loaded = Point(self.instructions, self.index_type, self.overreads).inside(0, digits, width, count)
+        for number, instruction in enumerate(self.instructions if self.writes else ()):
+            if instruction.kind == "load" and not instruction.operands:
+                loaded.value(number)
+
+        def finish(sums: Sequence[Value]) -> Value:
+            point = loaded.inside(0, ())
+            for number, instruction in enumerate(self.instructions):
+                if instruction.kind == "sums" and sums:
+                    point.values[number] = sums[instruction.detail]
+            holds = as_value(False) if self.condition is None else point.in_any_lane(point.value(self.condition))
+            point.write(self.writes)
+            return holds
+
+        return finish
 
 
 def _way(kernel: Finished, kept: Container[Storage], attempt: Attempt, a: View, b: View, on_gpu: bool) -> Way:

@@ -57,6 +57,10 @@ class _Problem(NamedTuple):
             rows, columns = in_memory_order(rows, a.address), in_memory_order(columns, b.address)
         return Axes(batch, rows, columns, in_memory_order(depth, larger.address))
 
+    def in_whole_vectors(self, a: Operand, b: Operand) -> bool:
+        axes = self.ordered(a, b)
+        return Traversal(a, axes, axes.rows).in_whole_vectors and Traversal(b, axes, axes.columns).in_whole_vectors
+
     def layouts(self, *, must_copy: bool) -> _Layouts | None:
         def options(factor: Factor) -> list[tuple[Arrangement | None, Operand]]:
             copies = [(arrangement, factor.arranged(arrangement)) for arrangement in factor.arrangements()]
@@ -64,9 +68,8 @@ class _Problem(NamedTuple):
 
         for a_layout, a in options(self.a):
             for b_layout, b in options(self.b):
-                axes = self.ordered(a, b)
-                if Traversal(a, axes, axes.rows).in_whole_vectors and Traversal(b, axes, axes.columns).in_whole_vectors:
-                    return _Layouts(a_layout, b_layout, axes)
+                if self.in_whole_vectors(a, b):
+                    return _Layouts(a_layout, b_layout, self.ordered(a, b))
         return None
 
     def add(self, axes: Axes, blocks: Blocks, attempts: Callable[[Finish], Sequence[Attempt]]) -> None:
@@ -87,7 +90,7 @@ class _Problem(NamedTuple):
 
 def _add_direct(problem: _Problem, a: Operand, b: Operand, dtype: DType, choice: Choice | None = None) -> None:
     capabilities, axes = proven(problem.graph.capabilities), problem.ordered(a, b)
-    if not (Traversal(a, axes, axes.rows).in_whole_vectors and Traversal(b, axes, axes.columns).in_whole_vectors):
+    if not problem.in_whole_vectors(a, b):
         # Its large blocks leave no registers for operands that arrive element by element.
         others = frozenset(name for name in capabilities.instructions if not name.startswith("wgmma"))
         capabilities = replace(capabilities, instructions=others)
@@ -111,32 +114,42 @@ def _try_repacked(problem: _Problem, dtype: DType) -> bool:
     return True
 
 
-def _try_compensated(problem: _Problem) -> bool:
-    capabilities = proven(problem.graph.capabilities)
-    found = float32_tuning.compensation(problem.shape, problem.a.node.size + problem.b.node.size, capabilities)
-    # Three ways through a convolution's views take more than the smallest room for arguments.
-    has_room = capabilities.argument_bytes >= 2048 or sum(map(len, problem.axes)) <= 4
-    layouts = problem.layouts(must_copy=True) if found and has_room else None
-    if not (found and layouts and layouts.a and layouts.b):
-        return False
+def _two_piece_attempt(problem: _Problem, layouts: _Layouts, schedule: Schedule) -> Callable[[Finish], Attempt]:
+    assert layouts.a and layouts.b
     a = packing.split(problem.a, layouts.a, layouts.axes.depth, tie_direction=1)
     b = packing.split(problem.b, layouts.b, layouts.axes.depth, tie_direction=-1)
-    whole = problem.a.operand(), problem.b.operand()
+    factors, faint = (a.unscale_factor, b.unscale_factor), (a.faintness, b.faintness)
+    result = Apply(compensated.unscaled, float32, Sums(float32), *factors)
+    root_of_depth = Constant(math.sqrt(problem.shape.depth), float32)
+    fails = Apply(compensated.two_pieces_fail, bool_, result, Sums(float32, 1), *factors, *faint, root_of_depth)
+    hopeless = Apply(compensated.both_have_faint, bool_, *faint)
+    return lambda finish: Attempt(schedule, a.operand, b.operand, finish(result), fails, hopeless)
+
+
+def _try_compensated(problem: _Problem) -> bool:
+    capabilities, whole = proven(problem.graph.capabilities), (problem.a.operand(), problem.b.operand())
+    # Three ways through a convolution's views take more than the smallest room for arguments.
+    if not capabilities.compensates or (capabilities.argument_bytes < 2048 and sum(map(len, problem.axes)) > 4):
+        return False
+    elements = problem.a.node.size + problem.b.node.size
+    found = float32_tuning.compensation(problem.shape, elements, problem.in_whole_vectors(*whole), capabilities)
+    if found is None:
+        return False
+    axes, packed = problem.ordered(*whole), None
+    if found.two_pieces:
+        if not (layouts := problem.layouts(must_copy=True)):
+            return False
+        axes, packed = layouts.axes, _two_piece_attempt(problem, layouts, found.two_pieces)
 
     def attempts(finish: Finish) -> list[Attempt]:
-        sums, factors, faint = Sums(float32), (a.unscale_factor, b.unscale_factor), (a.faintness, b.faintness)
-        result = Apply(compensated.unscaled, float32, sums, *factors)
-        root_of_depth = Constant(math.sqrt(problem.shape.depth), float32)
-        fails = Apply(compensated.two_pieces_fail, bool_, result, Sums(float32, 1), *factors, *faint, root_of_depth)
-        hopeless = Apply(compensated.both_have_faint, bool_, *faint)
-        made = [Attempt(found.two_pieces, a.operand, b.operand, finish(result), fails, hopeless)]
+        sums, made = Sums(float32), [packed(finish)] if packed else []
         if found.three_pieces:
             made.append(
                 Attempt(found.three_pieces, *whole, finish(sums), Apply(compensated.is_not_finite, bool_, sums))
             )
         return [*made, Attempt(found.plain, *whole, finish(sums))]
 
-    problem.add(layouts.axes, found.blocks, attempts)
+    problem.add(axes, found.blocks, attempts)
     return True
 
 

@@ -1,6 +1,6 @@
 """float32 products on half-precision matrix units, to float32's accuracy. docs/float32.md derives the bound.
 
-Each block tries up to three ways, and checks its own result:
+Each block tries up to three ways, and checks its own result. Small and thin products start at the second:
 
 1. two float16 pieces of operands scaled row by row, in three products;
 2. three bfloat16 pieces, which have float32's range, in six products;
@@ -197,12 +197,12 @@ def compensated_matmul(grid: Grid, ways: tuple[Way, ...], tally: Pointer) -> Non
             multiply_block(way.schedule, block, way.a, way.b, way.output)
             return
         corner = way.output.digits(block, block.rows.start, block.columns.start)
-        with when(~way.hopeless(corner, (), 1) if way.hopeless else True):
+        with when(~way.hopeless(corner, 1, 1)(()) if way.hopeless else True):
             with when(multiply_block(way.schedule, block, way.a, way.b, way.output)):
                 failures.increment(number)
             # The next way stores to the same addresses, maybe from other work-items.
             barrier(orders_global=True)
-            served_by.set(where(failures[number].equals(0), number, _PLAIN))
+            served_by.set(where(failures[number].equals(0), int(isinstance(way.schedule, ThreePieces)), _PLAIN))
         with when(served_by.get().equals(_PLAIN)):
             try_from(number + 1)
 

@@ -91,5 +91,5 @@ class _PanelSums:
                 line = self._sums + ((row - block.rows.start) * self._pitch + (run.base - block.columns.start))
                 digits = [block.split, *batch_digits, *output.rows.digits(row), *run.outer_digits]
                 for column in loop(run.first, run.stop, width, name="column"):
-                    output.epilogue([*digits, column], [line.load(column, width)], run.stop - column)
+                    output.epilogue([*digits, column], width, run.stop - column)([line.load(column, width)])
         return as_value(False)

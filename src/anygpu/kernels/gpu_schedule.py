@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import ClassVar
@@ -16,8 +17,10 @@ from anygpu.lang.layout import Layout
 from anygpu.lang.memory import scratch
 from anygpu.lang.streams.staged import STAGES, VECTOR_BYTES, Staging, asynchronous_stream, buffered_stream
 from anygpu.lang.tile import RegisterTile, Tile
-from anygpu.lang.values import Value
+from anygpu.lang.values import Int, Value, minimum, where
 from anygpu.lang.view import View
+
+_CELLS_IN_FLIGHT = 4
 
 
 @dataclass(frozen=True)
@@ -121,9 +124,9 @@ class RegisterSums:
     def write(self, output: Output) -> Value:
         """Pass the sums through local memory, a band of rows at a time.
 
-        Stores then coalesce whatever the atom's layout, and the epilogue is compiled once, not for each register.
+        Stores then coalesce whatever the atom's layout, and the epilogue is not compiled for each register.
         """
-        schedule, block, width, (rows, columns) = self._schedule, self._block, output.width, self._schedule.shape
+        schedule, block, (rows, columns) = self._schedule, self._block, self._schedule.shape
         tiles = self._finish()
         if schedule.lag:
             # Another team's last product may still be reading the memory that is reused here.
@@ -132,18 +135,36 @@ class RegisterSums:
         room = schedule.local_bytes // (len(tiles) * pitch * self._dtype.size)
         band = min(rows, 1 << (room.bit_length() - 1))
         slab = Tile(scratch(STAGES, self._dtype, len(tiles) * band * pitch), columns, pitch, True, band * pitch)
-        failed = Variable(False, "failed")
-        for first_row in loop(0, block.rows.length, band, name="band", unroll=1, never_empty=True):
-            for number, tile in enumerate(tiles):
-                tile.store_rows(slab.plane(number), first_row, band)
+        planes, failed = [slab.plane(number) for number in range(len(tiles))], Variable(False, "failed")
+        # With a single band the sums leave their registers, which then hold the loads of several cells.
+        bands = [0] if band == rows else loop(0, block.rows.length, band, name="band", unroll=1, never_empty=True)
+        for first_row in bands:
+            for tile, plane in zip(tiles, planes, strict=True):
+                tile.store_rows(plane, first_row, band)
             barrier()
-            for cell in loop(thread_id() * width, band * columns, schedule.group_size * width, name="cell"):
-                row, column = block.rows.start + first_row + cell // columns, block.columns.start + cell % columns
-                with when((row < block.rows.stop) & (column < block.columns.stop)):
-                    mine = slab.at(cell // columns, cell % columns)
-                    sums = [mine.plane(number).pointer.load(0, width, aligned=True) for number in range(len(tiles))]
-                    fails = output.epilogue(output.digits(block, row, column), sums, block.columns.stop - column)
-                    failed.set(failed.get() | fails)
+            self._write_band(output, planes, first_row, band, _CELLS_IN_FLIGHT if band == rows else 1, failed)
             # The next band overwrites the slab.
             barrier()
         return failed.get()
+
+    def _write_band(
+        self, output: Output, planes: list[Tile], first_row: Int, band: int, together: int, failed: Variable
+    ) -> None:
+        """A compiler must keep a load behind an earlier store, so the loads of several cells come first here."""
+        block, width, columns = self._block, output.width, self._schedule.shape[1]
+        turn = self._schedule.group_size * width
+        together = math.gcd(together, band * columns // turn) if turn % columns == band * columns % turn == 0 else 1
+        for cell in loop(thread_id() * width, band * columns, together * turn, name="cell", unroll=1):
+            column, pending = block.columns.start + cell % columns, []
+            is_inside = column < block.columns.stop
+            # Cells beyond the edge load what one inside does.
+            column = where(is_inside, column, block.columns.start)
+            for line in (cell // columns + number * turn // columns for number in range(together)):
+                row = block.rows.start + first_row + line
+                digits = output.digits(block, minimum(row, block.rows.stop - 1), column)
+                finish = output.epilogue(digits, width, block.columns.stop - column)
+                sums = [plane.at(line, cell % columns).pointer.load(0, width, aligned=True) for plane in planes]
+                pending.append((is_inside & (row < block.rows.stop), finish, sums))
+            for exists, finish, sums in pending:
+                with when(exists):
+                    failed.set(failed.get() | finish(sums))

@@ -6,7 +6,7 @@ must not be empty, and every axis must be shorter than 2³¹.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 from anygpu.lang.arguments import Divisor, Parameter
@@ -18,10 +18,12 @@ from anygpu.lang.view import Axis, Span, View
 
 
 class Epilogue(Protocol):
-    def __call__(self, digits: list[Value], sums: Sequence[Value], count: Int) -> Value:
-        """Store `count` neighbours in a row, and say whether any of them fails its check.
+    def __call__(self, digits: list[Value], width: int, count: Int) -> Callable[[Sequence[Value]], Value]:
+        """Load what `count` neighbours in a row need. `digits` are the split's number, then the batch's, row's and
+        column's.
 
-        `digits` are the split's number, then the batch's, row's and column's. `sums` may bring evidence after them.
+        The function that it returns takes their sums, maybe followed by evidence. It stores the results, and says
+        whether any of them fails its check.
         """
 
 

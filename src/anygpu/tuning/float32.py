@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from anygpu.kernels.compensated import ThreePieces, TwoPieces
@@ -15,9 +16,16 @@ from anygpu.tuning.tilings import Tiling, copies, fits, matrix_unit
 
 #: Below this depth FMA's own error is smaller than that of the pieces.
 _SHORTEST_DEPTH = 128
-# Costs in multiply-adds by FMA, as on an H200: of packing one element, and of one launch for each compute unit.
+#: Three pieces of a deeper slice would not fit in local memory.
+_SPLIT_DEPTH = 32
+# Costs in multiply-adds by FMA, as on an H100: of packing one element, and of one launch for each compute unit.
 _PACKING_COST = 70
 _LAUNCH_COST = 1 << 20
+_PACKING_LAUNCHES = 5
+#: What a multiply-add in two and in three pieces costs, in those of the matrix units at their peak.
+_TWO_PIECES_COST, _THREE_PIECES_COST = 4, 8
+#: Emulated products have no cost to go by. From this depth on they are packed.
+_EMULATED_PACKING_DEPTH = 136
 
 #: For each instruction, tilings that leave registers for three sets of sums, from the largest block down.
 TILINGS = {
@@ -34,7 +42,8 @@ _EMULATED_WARPGROUP = Tiling((1, 1), (1, 1), 32, 3)
 
 class Compensation(NamedTuple):
     blocks: Blocks
-    two_pieces: GpuSchedule
+    #: None where packing the operands would cost more than it saves.
+    two_pieces: GpuSchedule | None
     #: None where the matrix units lack bfloat16, or local memory is short.
     three_pieces: GpuSchedule | None
     plain: GpuSchedule
@@ -62,27 +71,41 @@ def _plain_like(schedule: GpuSchedule) -> GpuSchedule:
     return GpuSchedule(fma(float32, side, side), grid, max(8, threads // min(rows, columns)))
 
 
-def compensation(shape: Shape, packed_elements: int, capabilities: Capabilities) -> Compensation | None:
-    """None where FMA is as fast."""
+def compensation(
+    shape: Shape, packed_elements: int, in_vectors: bool, capabilities: Capabilities
+) -> Compensation | None:
+    """None where FMA is as fast. `in_vectors` says that the operands can be read in whole vectors as they lie."""
     unit = matrix_unit(float16, capabilities)
     tilings = TILINGS.get(unit.atom.name.removesuffix(".float16")) if unit else None
     if not (capabilities.compensates and unit and tilings) or shape.depth < _SHORTEST_DEPTH:
         return None
     if capabilities.emulated:
         tilings = [_EMULATED_WARPGROUP if unit.schedule(unit.tiers[0][0]).lag else unit.tiers[0][0]]
-    else:
-        # Three products, at the two thirds of the units' peak that the schedules reach.
-        saved = shape.batch * shape.rows * shape.columns * shape.depth * (1 - 4.5 / capabilities.matrix_speedup)
-        if saved < _PACKING_COST * packed_elements + 2 * _LAUNCH_COST * capabilities.compute_units:
-            return None
     found = {schedule: t for t in tilings if (schedule := _in_pieces(TwoPieces, float16, t, capabilities))}
     if not found:
         return None
     schedule, blocks = best_fitting(list(found), shape, capabilities)
-    three_pieces = _in_pieces(ThreePieces, bfloat16, found[schedule], capabilities)
+    three_pieces = _in_pieces(ThreePieces, bfloat16, found[schedule]._replace(depth=_SPLIT_DEPTH), capabilities)
     if three_pieces and (three_pieces.shape, three_pieces.group_size) != (schedule.shape, schedule.group_size):
         three_pieces = None
-    return Compensation(blocks, schedule, three_pieces, _plain_like(schedule))
+    pieces = _cheapest_pieces(shape, packed_elements, in_vectors and three_pieces is not None, capabilities)
+    return (
+        Compensation(blocks, schedule if pieces == 2 else None, three_pieces, _plain_like(schedule))
+        if pieces > 1
+        else None
+    )
+
+
+def _cheapest_pieces(shape: Shape, packed_elements: int, allows_three: bool, capabilities: Capabilities) -> int:
+    if capabilities.emulated:
+        return 3 if allows_three and shape.depth < _EMULATED_PACKING_DEPTH else 2
+    work, launch = math.prod(shape), _LAUNCH_COST * capabilities.compute_units
+    on_units = work / capabilities.matrix_speedup
+    costs = {1: work, 2: _TWO_PIECES_COST * on_units + _PACKING_COST * packed_elements + _PACKING_LAUNCHES * launch}
+    if allows_three:
+        # Its kernel takes longer to compile, which tiny products do not repay.
+        costs[3] = _THREE_PIECES_COST * on_units + launch // 16
+    return min(costs, key=costs.__getitem__)
 
 
 def repacking_pays(shape: Shape, packed_elements: int, capabilities: Capabilities) -> bool:

@@ -65,6 +65,8 @@ class _Instruction(NamedTuple):
 
 _HALVES = float16, bfloat16
 _PLAIN = [[Tiling((16, 16), (2, 2), 16), Tiling((16, 16), (2, 2), 8)], [Tiling((16, 16), (1, 1), 16)]]
+#: 128 sums a work-item, as many as 255 registers hold, read local memory a quarter less.
+_PLAIN_FLOAT32 = [[Tiling((8, 16), (4, 2), 16), *_PLAIN[0]], _PLAIN[1]]
 #: The next slice waits in registers, so a shallower one needs fewer.
 _PLAIN_IN_FEW_REGISTERS = [[Tiling((16, 16), (2, 2), 8)], _PLAIN[1]]
 _RDNA = [[Tiling((4, 2), (2, 4), 32), Tiling((4, 2), (2, 4), 16)], [Tiling((2, 2), (2, 2), 32)]]
@@ -136,7 +138,9 @@ def served_as(dtype: DType, capabilities: Capabilities) -> DType:
 def unit_for(dtype: DType, capabilities: Capabilities) -> Unit:
     dtype = served_as(dtype, capabilities)
     width = 16 // dtype.computed_as.size
-    tiers = _PLAIN_IN_FEW_REGISTERS if capabilities.few_registers else _PLAIN
+    # Only chips with NVIDIA's instructions are known to have the registers for it.
+    roomy = _PLAIN_FLOAT32 if dtype is float32 and "ldmatrix" in capabilities.instructions else _PLAIN
+    tiers = _PLAIN_IN_FEW_REGISTERS if capabilities.few_registers else _PLAIN if capabilities.emulated else roomy
     return matrix_unit(dtype, capabilities) or Unit(fma(dtype.computed_as, width, width), tiers)
 
 
