@@ -28,7 +28,10 @@ def gpt2(batch: int, length: int, blocks: int = 12) -> Job:
     from transformers import GPT2Config, GPT2LMHeadModel
 
     config = GPT2Config(n_layer=blocks, resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0)
-    return _language_job(GPT2LMHeadModel(config), integers(config.vocab_size, batch, length))
+    model = GPT2LMHeadModel(config)
+    # Unset, it is guessed with a warning, which cuts every compiler's graph in two.
+    model.loss_type = "ForCausalLM"
+    return _language_job(model, integers(config.vocab_size, batch, length))
 
 
 def llama(batch: int, length: int) -> Job:

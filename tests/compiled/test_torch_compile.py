@@ -264,3 +264,51 @@ def test_writing_to_a_copy_leaves_a_fused_value_alone():
         return torch.slice_scatter(shared, y[:2], 0, 0, 2) * shared
 
     assert_compiled_matches_cpu(function, torch.randn(4, 6), torch.randn(4, 6), gradients=False)
+
+
+def test_kernels_that_run_at_a_graph_break_are_not_traced():
+    layers, x = nn.LSTM(4, 4), torch.randn(3, 2, 4)
+    graphs = []
+
+    def backend(module, example_inputs):
+        graphs.append([node.target for node in module.graph.nodes if node.op == "call_function"])
+        return module
+
+    def function(x):
+        return layers(x)[0]
+
+    expected = function(x)
+    layers.to(NATIVE)
+    torch.testing.assert_close(torch.compile(function, backend=backend)(x.to(NATIVE)).cpu(), expected)
+    assert graphs == []
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, y: (x * 2).view(-1, 5).sum(1),
+        lambda x, y: (x + y).view(3, -1).sum(1),
+        lambda x, y: (x + y[:, :1]).view(-1, 5).sum(0),
+        lambda x, y: (x + y[0]).view(-1, 5) * 3,
+        lambda x, y: (x + y.transpose(0, 1).contiguous().transpose(0, 1)).view(-1).cumsum(0),
+        lambda x, y: (x * 2).view(6, 10) + y.view(6, 10),
+        lambda x, y: (functional.pad(x, (1, 0))[..., :5] + y).view(-1) * 2,
+        lambda x, y: (x + y).view(-1).gather(0, y.view(-1).argmax().view(1)),
+    ],
+)
+def test_views_that_merge_dimensions_of_fused_values(function):
+    assert_compiled_matches_cpu(function, torch.randn(3, 4, 5), torch.randn(3, 4, 5), gradients=False)
+
+
+def test_a_cross_entropy_never_stores_its_logarithms():
+    logits, labels = torch.randn(4, 16, 1000).bfloat16().to(NATIVE).requires_grad_(), torch.arange(64).to(NATIVE)
+    loss = compiled(lambda x, y: functional.cross_entropy(x.float().view(-1, 1000), y))
+    loss(logits, labels)
+    with torch.anygpu.profile(NATIVE) as profile:
+        result = loss(logits, labels)
+    assert sum(run.bytes for run in profile.kernels) < 2 * logits.nbytes
+    torch.testing.assert_close(
+        result.cpu(), functional.cross_entropy(logits.cpu().float().view(-1, 1000), labels.cpu())
+    )
+    with pytest.raises(IndexError):
+        loss(logits, labels + 990).item()

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from anygpu.backend.private.compilation import hide_from_dynamo
 from anygpu.backend.private.operators import Operator
 
 NAME = "anygpu"
@@ -28,10 +29,20 @@ def kernel(*ops: Operator, keys: tuple[str, ...] = (KEY,)) -> Callable[[Function
     return add
 
 
+class _Library(torch.library.Library):
+    def impl(self, op_name: Any, fn: Callable[..., Any], dispatch_key: str = "", **options: Any) -> None:
+        hide_from_dynamo(fn)
+        super().impl(op_name, fn, dispatch_key, **options)
+
+    def fallback(self, fn: Callable[..., Any], dispatch_key: str = "", **options: Any) -> None:
+        hide_from_dynamo(fn)
+        super().fallback(fn, dispatch_key, **options)
+
+
 @functools.cache
 def library(namespace: str) -> torch.library.Library:
     """Registrations last as long as their library, so it is kept."""
-    return torch.library.Library(namespace, "IMPL")
+    return _Library(namespace, "IMPL")
 
 
 def is_ours(tensor: object) -> bool:

@@ -11,12 +11,13 @@ import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
-from anygpu.compiler.expressions import Apply, Combine, Constant, Expr, Load, Reduce, Storage, cast
+from anygpu.compiler.expressions import Apply, Combine, Constant, Expr, Load, Position, Reduce, Storage, cast, walk
 from anygpu.compiler.index import (
     Affine,
     Index,
     Shape,
     Var,
+    carries_cleanly,
     coalesce,
     coordinates,
     dense_strides,
@@ -73,6 +74,8 @@ class Node:
         self.strides = self.placement.strides if self.placement else dense_strides(shape)
         self._compute = compute
         self._sources, self._cost = sources, cost
+        #: For a lazy view: the node whose memory it shares once it needs any, and its place there.
+        self.viewed: tuple[Node, int, Shape] | None = None
         self._values: dict[tuple[Index, int], Expr] = {}
 
     @property
@@ -93,11 +96,21 @@ class Node:
                 seen.update(node._sources)
         return seen
 
+    def storages(self) -> set[Storage]:
+        """Those that computing it reads."""
+        return {node.placement.storage for node in self._inlined() if node.placement}
+
     def weight(self) -> tuple[int, int]:
         """What computing one element costs, and how many storages that reads."""
         nodes = self._inlined()
         storages = {node.placement.storage for node in nodes if node.placement}
         return sum(node._cost for node in nodes if not node.placement) + len(storages), len(storages)
+
+    def plain_loads(self, index: Sequence[Affine]) -> list[Affine] | None:
+        """The addresses that one element reads, if it depends on its index in no other way."""
+        found = [expr for expr in walk(self.at(index)) if isinstance(expr, Position)]
+        is_plain = all(isinstance(expr, Load) and not expr.inputs for expr in found)
+        return [expr.form for expr in found] if is_plain else None
 
     def origins(self) -> tuple[str, ...]:
         working = sorted((node.serial, node.origin) for node in self._inlined() if node._cost and not node.placement)
@@ -189,17 +202,42 @@ class Graph:
             def base_index(index: Index) -> list[Affine]:
                 return [dot(index, [move[dim] for move in moves], start) for dim, start in enumerate(origin)]
 
-            # A view that runs across a boundary of the base's dimensions would need divisions.
-            corner = zip(base_index(index_of(variables(shape))), base.shape, strict=True)
-            if all(entry.stays_below(extent) for entry, extent in corner):
+            corner = tuple(base_index(index_of(variables(shape))))
+            if all(map(Affine.stays_below, corner, base.shape)):
                 result = self.reindex(base, shape, base_index)
                 result.strides = dense_strides(shape, strides)
+                return result
+            if math.prod(shape) == base.size and self._merges(base, corner):
+
+                def element(index: Index) -> Expr:
+                    # One of its sources may have gone to memory since, in another layout.
+                    if not (base.placement or self._merges(base, corner)):
+                        self.place(base)
+                    return base.at(base_index(index))
+
+                result = Node(self, shape, base.dtype, element, [base])
+                result.strides, result.viewed = dense_strides(shape, strides), (base, offset, strides)
                 return result
         placement = self.place(base)
         return self.placed(placement.storage, shape, strides, placement.offset + offset)
 
+    @staticmethod
+    def _merges(base: Node, index: Index) -> bool:
+        """A view across a boundary of the base's dimensions needs divisions, unless all that it reads merges too."""
+        dims = variables(base.shape)
+        forms = base.plain_loads(index_of(dims))
+        return (
+            forms is not None
+            and carries_cleanly(index, dims, base.strides, forms)
+            and base.plain_loads(index) is not None
+        )
+
     def place(self, node: Node) -> Placement:
         """Put the node in memory, and say where. That memory may have been overwritten since."""
+        if node.placement is None and node.viewed:
+            base, offset, node.strides = node.viewed
+            whole = self.place(base)
+            node.placement = whole._replace(offset=whole.offset + offset, strides=node.strides)
         if node.placement is None:
             target = self.empty(node.shape, node.dtype, node.strides)
             self.write(target, node, overwrites=False)

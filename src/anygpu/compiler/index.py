@@ -142,3 +142,15 @@ def coordinates(address: int, shape: Shape, strides: Shape) -> list[int]:
         if shape[dim] > 1:
             index[dim], address = divmod(address, strides[dim])
     return index
+
+
+def carries_cleanly(index: Index, dims: Sequence[Var], strides: Shape, forms: Sequence[Affine]) -> bool:
+    """Whether the forms over `dims` come out right where entries of `index` run on into the next slower dimension."""
+    fastest_first = sorted((dim for dim, each in enumerate(dims) if each.extent > 1), key=strides.__getitem__)
+    carry = 0
+    for dim, slower in itertools.pairwise(fastest_first):
+        reach = sum(factor * (term.extent - 1) for term, factor in index[dim].terms if isinstance(term, Var))
+        carry = (index[dim].constant + reach + carry) // dims[dim].extent
+        if carry and len(coalesce([dims[slower], dims[dim]], forms)) > 1:
+            return False
+    return True

@@ -81,10 +81,12 @@ def _place_if_worthwhile(tracer: Tracer, node: fx.Node, value: Any, is_output: b
     for tensor in operators.tree_leaves(value) if is_output else [value]:
         if isinstance(tensor, torch.Tensor):
             base = tracer.base(tensor)
-            cost, storages = base.weight()
+            cost = base.weight()[0]
+            # What is broadcast stays in the cache.
+            storages = sum(8 * storage.length > base.size for storage in base.storages())
             # A new value for an input must exist before any input is overwritten.
             must_exist = is_output or any(nodes.updates_an_input(user) for user in node.users)
-            if must_exist or (len(node.users) > 1 and (storages > 1 or cost >= EXPENSIVE)):
+            if must_exist or (len(node.users) > 1 and (storages > 1 or cost >= EXPENSIVE * (2 - storages))):
                 tracer.graph.place(base)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,9 +16,9 @@ from anygpu.compiler import ordered
 from anygpu.compiler.combines import MAXIMUM, MINIMUM, PRODUCT, SUM
 from anygpu.compiler.expressions import Apply, Checked, Combine, Expr, both, masked
 from anygpu.compiler.graph import EXPENSIVE, Node
-from anygpu.compiler.index import Affine, Index, Shape
+from anygpu.compiler.index import Affine, Index, Shape, index_of, variables
 from anygpu.lang.dtypes import bool_, int32, int64
-from anygpu.lang.values import Value, where
+from anygpu.lang.values import Value, maximum, where
 
 #: From an index of the selection, to an index of the indexed tensor and whether that is in range.
 Selection = Callable[[Index], tuple[Index, Expr | None]]
@@ -25,6 +26,16 @@ Selection = Callable[[Index], tuple[Index, Expr | None]]
 
 def _is_in_range(checked: Value) -> Value:
     return checked >= 0
+
+
+def _at_least_zero(checked: Value) -> Value:
+    return maximum(checked, 0)
+
+
+def _in_range(entry: Affine) -> Affine:
+    """With the first element in place of a bad index."""
+    terms = ((Apply(_at_least_zero, int64, t) if isinstance(t, Checked) else t, factor) for t, factor in entry.terms)
+    return Affine.sum(terms, entry.constant)
 
 
 def checked_index(indices: Node, at: Sequence[Affine], size: int, *, wraps: bool) -> tuple[Affine, Expr]:
@@ -41,11 +52,13 @@ def _with_a_dimension(x: Node) -> Node:
 
 
 def _select(call: Call, x: Node, shape: Shape, selection: Selection, indices: Sequence[Node | None]) -> Node:
-    call.graph.realize(x)
+    # A few elements of a large result are cheaper to compute again than all of them are to store.
+    if x.size < 8 * math.prod(shape) or x.size == 0 or x.plain_loads(index_of(variables(x.shape))) is None:
+        call.graph.realize(x)
 
     def element(index: Index) -> Expr:
         source, mask = selection(index)
-        return masked(x.at(source, mask), mask, 0)
+        return masked(x.at(source, mask) if x.placement else x.at([*map(_in_range, source)]), mask, 0)
 
     result = Node(call.graph, shape, x.dtype, element, [x, *filter(None, indices)], cost=EXPENSIVE * len(indices))
     return result if shape == call.shape else call.graph.reindex(result, call.shape, lambda index: (Affine(),))

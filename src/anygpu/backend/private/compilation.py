@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -11,6 +13,29 @@ from torch import fx
 #: Takes a graph of ATen operators, and how many of its outputs users see; None for all. The others are saved for
 #: the backward pass. Returns what runs it, which takes its arguments as one list and may empty that.
 GraphCompiler = Callable[[fx.GraphModule, int | None], Callable[[list[Any]], Any]]
+
+
+def hide_from_dynamo(function: Callable[..., Any]) -> None:
+    """Around a graph break Dynamo traces every Python frame that starts, even a kernel's that the dispatcher calls."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    if isinstance(function, FunctionType):
+        frames = torch._C._dynamo.eval_frame
+        itself_and_callees = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+        frames.set_code_exec_strategy(function.__code__, itself_and_callees)
+
+
+def _decompositions_for_the_partitioner() -> dict[Any, Callable[..., Any]]:
+    """It recomputes only operators that it knows. Seen in its parts, a cross-entropy saves two numbers a row."""
+    aten = torch.ops.aten
+    losses = aten._log_softmax, aten._log_softmax_backward_data, aten.nll_loss_forward, aten.nll_loss_backward
+    table: dict[Any, Callable[..., Any]] = torch._decomp.get_decompositions([aten.detach, *losses])
+    needing_the_input = table[aten.nll_loss_backward.default]
+
+    def needing_its_shape(gradient: torch.Tensor, logarithms: torch.Tensor, *others: Any) -> torch.Tensor:
+        return needing_the_input(gradient, gradient.new_zeros(logarithms.shape), *others)
+
+    return table | {aten.nll_loss_backward.default: needing_its_shape}
 
 
 def _through_autograd(compiler: GraphCompiler, module: fx.GraphModule, example_inputs: Sequence[Any]) -> Any:
@@ -33,7 +58,12 @@ def _through_autograd(compiler: GraphCompiler, module: fx.GraphModule, example_i
         run._boxed_call = True  # type: ignore[attr-defined]
         return run
 
-    backend = aot_autograd(fw_compiler=boxed, partition_fn=partition, keep_inference_input_mutations=True)
+    backend = aot_autograd(
+        fw_compiler=boxed,
+        partition_fn=partition,
+        decompositions=_decompositions_for_the_partitioner(),
+        keep_inference_input_mutations=True,
+    )
     return backend(module, example_inputs)
 
 
