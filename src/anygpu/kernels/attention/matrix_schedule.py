@@ -73,6 +73,12 @@ class MatrixSchedule:
     def rows(self) -> int:
         return self.warps * self.repeats * self.atom.c.shape[0]
 
+    @property
+    def terms(self) -> list[tuple[int, int]]:
+        """Which piece of an owned row meets which of a streamed one, in order."""
+        pairs = _TERMS if self.pieces > 1 else _TERMS[-1:]
+        return [(key, query) if self.by_key else (query, key) for query, key in pairs]
+
     def local_bytes(self, streamed: Sequence[int], held: Sequence[int]) -> int:
         """For operands of these head sizes, with room for a streamed summary."""
 
@@ -192,8 +198,7 @@ class WarpBlock:
             return
         # Matrix units truncate as they accumulate, so each step starts from zero and is added outside them.
         step = [Variable(literal(0, float32), "step") for _ in c]
-        for term in _TERMS:
-            own, other = reversed(term) if self._schedule.by_key else term
+        for own, other in self._schedule.terms:
             self._atom.issue(a[own], b[other], step)
         for total, part in zip(c, step, strict=True):
             total.set(total.get() + part.get())

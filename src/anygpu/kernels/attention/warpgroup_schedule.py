@@ -1,4 +1,4 @@
-"""Attention on Hopper's `wgmma`, in half precision.
+"""Attention on Hopper's `wgmma`.
 
 Left operands and results lie in registers just as they do for `mma.sync`. The streamed side stays in local memory,
 swizzled, and four warps share each read of it.
@@ -7,6 +7,7 @@ swizzled, and four warps share each read of it.
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -30,8 +31,8 @@ class WarpgroupSchedule(MatrixSchedule):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.warps % self.fewest_warps or self.pieces > 1 or self.repeats > 1:
-            raise ValueError("wgmma needs whole groups of four warps, each with 64 rows of one piece")
+        if self.warps % self.fewest_warps or self.repeats > 1:
+            raise ValueError("wgmma needs whole groups of four warps, each with 64 rows")
 
     @staticmethod
     def serves(size: int) -> bool:
@@ -61,10 +62,10 @@ class _Block(WarpBlock):
         super()._hand_over()
 
     def hold(self, matrix: Matrix) -> Callable[[int], Any]:
-        """For each step along the summed axis, the left operand: in registers or as a tile."""
+        """For each step along a row and its pieces, the left operand: in registers or as a tile."""
         if self._schedule.holds_in_registers:
-            fragments = super().hold(matrix)
-            return lambda k: fragments(k)[0][0]
+            fragments, size = super().hold(matrix), matrix.size // self._schedule.pieces
+            return lambda k: fragments(k % size)[0][k // size]
         tile = self._stage(matrix, self._schedule.rows)
         self._start_copy(matrix, self._first_row, self._schedule.rows, tile)
         return functools.partial(tile.at, thread_id() // self._unit.c.lane_count * self._unit.c.shape[0])
@@ -79,23 +80,33 @@ class _Block(WarpBlock):
         self._unit.wait(0, self._running)
         self._running = []
 
-    def _start(self, sums: RegisterSheet, left: list[Any], right: Tile, *, afresh: bool) -> None:
-        """`left` has the operand of each step along the summed axis."""
-        assert isinstance(right, SwizzledTile)
+    def _start(self, sums: RegisterSheet, steps: list[tuple[Any, Tile]], *, afresh: bool) -> None:
+        """Each step has a left operand and a right one."""
         registers = list(sums.registers.values())
         self._unit.fence(registers)
-        for step, operand in enumerate(left):
-            accumulates = step > 0 or not afresh
-            self._unit.multiply(operand, right.at(0, step * self._unit.depth), registers, accumulates=accumulates)
+        for number, (left, right) in enumerate(steps):
+            assert isinstance(right, SwizzledTile)
+            self._unit.multiply(left, right, registers, accumulates=number > 0 or not afresh)
         self._unit.commit()
         self._running += registers
 
     def dots(self, held: Callable[[int], Any], chunk: Tile) -> RegisterSheet:
         assert isinstance(chunk.columns, int)
-        sheet = self.zeros(self._schedule.chunk)
-        self._start(sheet, [held(k) for k in range(0, chunk.columns, self._unit.depth)], chunk, afresh=True)
+        sheet, size = self.zeros(self._schedule.chunk), chunk.columns // self._schedule.pieces
+        order = itertools.product(self._schedule.terms, range(0, size, self._unit.depth))
+        steps = [(held(own * size + k), chunk.at(0, other * size + k)) for (own, other), k in order]
+        self._start(sheet, steps, afresh=True)
         return sheet
 
     def add_product(self, sums: RegisterSheet, weights: RegisterSheet, chunk: Tile) -> None:
-        left = [self._as_operand(weights, k)[0][0] for k in range(0, self._schedule.chunk, self._unit.depth)]
-        self._start(sums, left, replace(chunk, row_major=False), afresh=False)
+        schedule, size, turned = self._schedule, sums.layout.shape[1], replace(chunk, row_major=False)
+        left = {k: self._as_operand(weights, k)[0] for k in range(0, schedule.chunk, self._unit.depth)}
+        steps = [(left[k][own], turned.at(other * size, k)) for own, other in schedule.terms for k in left]
+        if schedule.pieces == 1:
+            self._start(sums, steps, afresh=False)
+            return
+        # Matrix units truncate as they accumulate, so each chunk starts from zero and is added outside them.
+        self._start(part := self.zeros(size), steps, afresh=True)
+        self.wait()
+        for place, total in sums.registers.items():
+            total.set(total.get() + part.registers[place].get())

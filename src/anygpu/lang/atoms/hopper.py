@@ -6,6 +6,7 @@ Four warps multiply tiles that stay in local memory, in a swizzled layout, while
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NoReturn
@@ -72,7 +73,7 @@ class SwizzledStaging(Staging):
 
     def tile(self, memory: Pointer) -> Tile:
         lines, along = (self.rows, self.depth) if self.row_major else (self.depth, self.rows)
-        pitch = min(along, _LONGEST_LINE)
+        pitch = math.gcd(along, _LONGEST_LINE)
         return SwizzledTile(
             memory.view(self.dtype), self.depth, pitch, self.row_major, self.plane_length, lines * pitch
         )
