@@ -7,6 +7,8 @@ from typing import Annotated
 import typer
 
 import anygpu
+from anygpu.cli.bench import bench
+from anygpu.cli.compare import compare
 from anygpu.cli.devices import devices
 from anygpu.cli.run import CONTEXT, run
 from anygpu.cli.tune import tune
@@ -14,6 +16,8 @@ from anygpu.cli.tune import tune
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(devices)
 app.command(context_settings=CONTEXT)(run)
+app.command()(bench)
+app.command()(compare)
 app.command()(tune)
 
 

@@ -1,0 +1,130 @@
+"""A long-lived process for one device. After a crash or a hang, the next request starts a new one."""
+
+from __future__ import annotations
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import threading
+import traceback
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
+from typing import Any, Literal
+from unittest import mock
+
+from anygpu.bench.errors import BadInput, is_out_of_memory
+
+Fate = Literal["failed", "out of memory", "crashed"]
+_starting = threading.Lock()
+
+
+class ProcessError(Exception):
+    """A process raised, crashed or hung."""
+
+    def __init__(self, message: str, fate: Fate = "failed") -> None:
+        super().__init__(message)
+        self.fate = fate
+
+
+def _failure(name: str, error: BaseException) -> tuple[str, Fate]:
+    if isinstance(error, BadInput):
+        return str(error), "failed"
+    if is_out_of_memory(error):
+        return f"{name} ran out of memory: {error}", "out of memory"
+    traceback.print_exception(error)
+    return f"{name} raised {type(error).__name__}: {error}", "failed"
+
+
+def _serve(connection: Connection, name: str, create: Callable[[str], object]) -> None:
+    # An interrupt is the parent's to handle, and data loaders start their workers as they would in a user's script.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    multiprocessing.set_start_method(None, force=True)
+    worker = None
+    with contextlib.suppress(EOFError, ConnectionError):
+        for request, *arguments in iter(connection.recv, None):
+            try:
+                worker = worker or create(name)
+                reply = getattr(worker, request)(*arguments), None
+            except (Exception, SystemExit) as error:
+                reply = None, _failure(name, error)
+            connection.send(reply)
+
+
+def _death(process: BaseProcess) -> str:
+    code = process.exitcode or 0
+    if code >= 0:
+        return f"crashed with status {code}"
+    name = signal.Signals(-code).name
+    return f"crashed by {name}" + ", which the system sends when its memory runs out" * (name == "SIGKILL")
+
+
+class Process:
+    def __init__(self, name: str, create: Callable[[str], object], patience: float) -> None:
+        """`create(name)` makes the object that answers in the process. Each answer may take `patience` seconds."""
+        self.name, self._create, self._patience = name, create, patience
+        self._process: BaseProcess | None = None
+        self._busy = False
+
+    def _start(self) -> BaseProcess:
+        context = multiprocessing.get_context("spawn")
+        self._connection, far_end = context.Pipe()
+        process = context.Process(target=_serve, args=(far_end, self.name, self._create))
+        # Registering makes anygpu the process's accelerator, which breaks the backward pass on other accelerators.
+        # The child imports anygpu before any code of ours runs, so the setting must be in its environment.
+        registers = self.name.partition(":")[0] == "anygpu"
+        settings = {"ANYGPU_REGISTER": str(int(registers)), "TRANSFORMERS_VERBOSITY": "error"}
+        with _starting, mock.patch.dict(os.environ, settings):
+            process.start()
+        far_end.close()
+        return process
+
+    def send(self, request: str, *arguments: object) -> None:
+        """Begin a call of one of the object's methods."""
+        self._process = self._process or self._start()
+        self._busy = True
+        # `receive` reports a death.
+        with contextlib.suppress(ConnectionError):
+            self._connection.send((request, *arguments))
+
+    def receive(self) -> Any:
+        process = self._process
+        assert process is not None
+        try:
+            # A loader's forked workers hold the pipe open, so it alone does not tell of a death.
+            for _ in range(int(self._patience)):
+                if self._connection.poll(1):
+                    break
+                if not process.is_alive():
+                    raise EOFError
+            else:
+                self.close()
+                raise ProcessError(f"{self.name} gave no answer within {self._patience:.0f} s")
+            answer, failure = self._connection.recv()
+        except (EOFError, OSError):
+            process.join(5)
+            self.close()
+            raise ProcessError(f"{self.name} {_death(process)}", "crashed") from None
+        self._busy = False
+        if failure:
+            raise ProcessError(*failure)
+        return answer
+
+    def ask(self, request: str, *arguments: object) -> Any:
+        self.send(request, *arguments)
+        return self.receive()
+
+    def close(self) -> None:
+        if self._process is None:
+            return
+        process, self._process = self._process, None
+        try:
+            if not self._busy:
+                with contextlib.suppress(OSError):
+                    self._connection.send(None)
+                process.join(5)
+        finally:
+            process.kill()
+            process.join(5)
+            self._connection.close()
