@@ -81,7 +81,8 @@ class Group:
     def remarks(self) -> Iterator[str]:
         for entry in self.entries:
             if _learning_task(entry) and entry not in self.learners:
-                yield f"{entry.key}'s time to accuracy is not like {self.learners[0].key}'s: the data or target differs."
+                first = self.learners[0].key
+                yield f"The times to accuracy of {first} and {entry.key} do not compare: the data or target differs."
         if len({entry.energy_source for entry in self.entries} - {None}) > 1:
             yield "The energy figures come from unlike sources, and do not compare."
         for owned, rented in itertools.product(self.entries, repeat=2):
@@ -122,7 +123,7 @@ class Section:
             for operation, probe in outcome.probes.items():
                 if probe.delivered != asked:
                     yield f"{entry.key} was asked for {asked}, and its {operation} delivers {probe.delivered}."
-            if outcome.gate and outcome.gate.passed and outcome.gate.gradient_limit > 1:
+            if outcome.gate and outcome.gate.passed and outcome.gate.gradient_limit > 0.5:
                 yield f"{entry.key}'s gate is weak: rounding alone changes these gradients almost beyond recognition."
             yield from (f"{entry.key}: {note.rstrip('.')}." for note in outcome.notes)
         for group in self.groups:

@@ -27,7 +27,8 @@ Observation = dict[str, np.ndarray]
 # float32's long sums are worth about this many bits.
 _FLOAT32_BITS = 17
 _MARGIN = 4
-_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d
+_BATCH_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d
+_NORMS = *_BATCH_NORMS, nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d, nn.GroupNorm
 
 
 class Expectation(NamedTuple):
@@ -55,12 +56,12 @@ def observe(model: nn.Module, loss: torch.Tensor, scale: float = 1.0) -> Observa
 
 
 @contextlib.contextmanager
-def without_dropout(model: nn.Module) -> Iterator[None]:
+def _without_dropout(model: nn.Module) -> Iterator[None]:
     """Devices draw different random numbers. Batch norm stays as it trains, and cuDNN's RNNs insist on training."""
     modes = {module: module.training for module in model.modules()}
     rates = {module: module.dropout for module in modes if isinstance(module, nn.RNNBase)}
     for module in modes:
-        module.training &= isinstance(module, (nn.RNNBase, *_NORMS))
+        module.training &= isinstance(module, (nn.RNNBase, *_BATCH_NORMS))
     for recurrent in rates:
         recurrent.dropout = 0.0
     try:
@@ -70,6 +71,33 @@ def without_dropout(model: nn.Module) -> Iterator[None]:
             module.training = mode
         for recurrent, rate in rates.items():
             recurrent.dropout = rate
+
+
+@contextlib.contextmanager
+def _off_the_kinks(model: nn.Module) -> Iterator[None]:
+    """Moves each normalised channel three deviations from zero, a seventh of them below it.
+
+    Otherwise so many values lie at a ReLU's kink that bfloat16 changes a deep network's gradients by their own size,
+    and no wrong kernel could be told from a right one.
+    """
+    norms: list[Any] = [each for each in model.modules() if isinstance(each, _NORMS) and each.affine]
+    norms = [each for each in norms if each.bias is not None]
+    biases = [norm.bias.detach().clone() for norm in norms]
+    for norm in norms:
+        sides = torch.where(torch.arange(len(norm.bias)) % 7 == 3, -3.0, 3.0)
+        norm.bias.detach().copy_(norm.weight.detach().cpu().abs() * sides)
+    try:
+        yield
+    finally:
+        for norm, bias in zip(norms, biases, strict=True):
+            norm.bias.detach().copy_(bias)
+
+
+@contextlib.contextmanager
+def checkable(model: nn.Module, random: bool) -> Iterator[None]:
+    """The state in which the CPU and the device both run the model."""
+    with _off_the_kinks(model), _without_dropout(model) if random else contextlib.nullcontext():
+        yield
 
 
 class _Rounded(torch.autograd.Function):

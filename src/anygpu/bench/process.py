@@ -17,6 +17,7 @@ from unittest import mock
 from anygpu.bench.errors import BadInput, is_out_of_memory
 
 Fate = Literal["failed", "out of memory", "crashed"]
+_QUIET = {"TRANSFORMERS_VERBOSITY": "error", "KINETO_LOG_LEVEL": "9"}
 _starting = threading.Lock()
 
 
@@ -74,7 +75,7 @@ class Process:
         # Registering makes anygpu the process's accelerator, which breaks the backward pass on other accelerators.
         # The child imports anygpu before any code of ours runs, so the setting must be in its environment.
         registers = self.name.partition(":")[0] == "anygpu"
-        settings = {"ANYGPU_REGISTER": str(int(registers)), "TRANSFORMERS_VERBOSITY": "error"}
+        settings = _QUIET | {"ANYGPU_REGISTER": str(int(registers))}
         with _starting, mock.patch.dict(os.environ, settings):
             process.start()
         far_end.close()

@@ -54,27 +54,26 @@ class Reference:
             self._saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes() // tensor.itemsize
         return tensor.detach()
 
-    def _draws_random_numbers(self) -> bool:
+    def _draws_random_numbers(self, dropout_off: bool) -> bool:
         state, self._saved = torch.get_rng_state(), {}
-        with torch.autograd.graph.saved_tensors_hooks(self._note_saved, lambda tensor: tensor):
+        noting = torch.autograd.graph.saved_tensors_hooks(self._note_saved, lambda tensor: tensor)
+        with gate.checkable(self._job.model, dropout_off), noting:
             self._values = gate.on_cpu(self._job)
         return not torch.equal(state, torch.get_rng_state())
 
     def answer(self) -> tuple[bool, bool]:
         """Compute the loss and gradients. Tells whether dropout had to be off, and whether the model convolves."""
         precision.allow("float32")
-        self._random = self._draws_random_numbers()
-        if self._random:
-            with gate.without_dropout(self._job.model):
-                if self._draws_random_numbers():
-                    raise BadInput("The model draws random numbers even in eval mode, so no device can be checked")
+        self._random = self._draws_random_numbers(dropout_off=False)
+        if self._random and self._draws_random_numbers(dropout_off=True):
+            raise BadInput("The model draws random numbers even in eval mode, so no device can be checked")
         if not all(np.isfinite(each).all() for each in self._values.values()):
             raise BadInput("The loss or a gradient is not finite on the CPU either, so no device can be checked")
         return self._random, any(each.dim() > 2 for each in self._job.model.parameters())
 
     def expectation(self, delivered: str, asked: str) -> tuple[gate.Expectation, Work]:
         job, counter = self._job, FlopCounterMode(display=False)
-        with gate.without_dropout(job.model) if self._random else contextlib.nullcontext():
+        with gate.checkable(job.model, self._random):
             expectation = gate.expect(job, self._values, delivered, _counting(counter, job))
         parameters = list(job.model.parameters())
         weights = {each.untyped_storage().data_ptr() for each in parameters}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import gc
 import math
 import time
@@ -81,12 +80,12 @@ class Worker:
         repeated = torch.arange(size) % gate.distinct_samples(size, self._workload.distinct)
         batch = training.transfer([each[repeated] for each in job.batch])
         with warnings.catch_warnings(record=True) as caught:
-            synchronize()
-            start = time.perf_counter()
-            with gate.without_dropout(job.model) if random else contextlib.nullcontext():
+            with gate.checkable(job.model, random):
+                synchronize()
+                start = time.perf_counter()
                 loss = gate.first_gradients(training, batch)
-            synchronize()
-            seconds = time.perf_counter() - start
+                synchronize()
+                seconds = time.perf_counter() - start
             observation = gate.observe(job.model, loss, training.scaler.get_scale() if training.scaler else 1.0)
             self._first_step_seconds = seconds + timing.seconds_each(training.update, synchronize)
         # In the words of anygpu and of MPS.
@@ -95,11 +94,10 @@ class Worker:
     def throughput(self) -> Throughput | None:
         """None if the loss ends up not finite, since such arithmetic can be faster."""
         step, synchronize, effort = self._training.step, self._device.synchronize, self._effort
+        # The optimizer's second step can be another graph than its first.
+        traces = self._settings.compile or self._device.device.type == "xla"
+        second_step_seconds = timing.seconds_each(step, synchronize) if traces else 0.0
         start = time.perf_counter()
-        if self._settings.compile or self._device.device.type == "xla":
-            # The optimizer's second step is another graph than its first.
-            self._first_step_seconds += timing.seconds_each(step, synchronize)
-            start = time.perf_counter()
         runs = timing.runs_within(step, synchronize, effort.round_seconds)
         if runs > 1:
             runs = math.ceil(effort.round_seconds / timing.seconds_each(step, synchronize, runs))
@@ -117,7 +115,7 @@ class Worker:
         return Throughput(
             seconds=seconds,
             steps_per_round=runs,
-            first_step_seconds=self._first_step_seconds,
+            first_step_seconds=self._first_step_seconds + max(second_step_seconds - max(seconds), 0.0),
             warm_up_seconds=warm_up_seconds,
             energy=energy,
         )
