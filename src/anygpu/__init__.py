@@ -2,7 +2,7 @@
 
 import importlib
 import os
-from types import ModuleType
+from typing import Any
 
 from anygpu.startup.inheritance import is_alias_inherited
 
@@ -10,10 +10,14 @@ __version__ = "0.1.0"
 _IS_REGISTERED = os.environ.get("ANYGPU_REGISTER") != "0"
 
 
-def __getattr__(name: str) -> ModuleType:
-    """These packages import PyTorch, which a process that leaves the device out may not need."""
-    if name in ("linalg", "nn"):
+def __getattr__(name: str) -> Any:
+    """These import PyTorch, which a process that leaves the device out may not need."""
+    if name in ("lang", "linalg", "nn"):
         return importlib.import_module(f"{__name__}.{name}")
+    if name == "kernel":
+        return importlib.import_module("anygpu.backend.custom.traced").Kernel
+    if name == "cuda_kernel":
+        return importlib.import_module("anygpu.backend.custom.cuda").cuda_kernel
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
