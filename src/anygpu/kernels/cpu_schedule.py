@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from anygpu.kernels.matmul import Block, Blocks, Grid, Output, Shape
 from anygpu.lang.atoms.atom import fma
-from anygpu.lang.control import Variable, loop, otherwise, when
+from anygpu.lang.control import Variable, free_registers, loop, otherwise, when
 from anygpu.lang.dtypes import DType
 from anygpu.lang.layout import Factor, Layout
 from anygpu.lang.memory import array
@@ -71,6 +71,7 @@ class _PanelSums:
         # Columns outermost: their slice of `b` stays in the first-level cache while `a` streams past.
         for column in loop(0, self._block.columns.length, schedule.register_columns, name="column"):
             for row in loop(0, self._block.rows.length, schedule.register_rows, name="row"):
+                free_registers()
                 product = RegisterTile(fma(self._dtype, 1, width), grid, self._dtype, unroll=2)
                 product.add_product(a.at(row, 0), b.at(column, 0))
                 corner = self._sums + (row * self._pitch + column)

@@ -78,6 +78,14 @@ def barrier(*, orders_global: bool = False) -> None:
     trace.emit(ir.Barrier(orders_global))
 
 
+def free_registers() -> None:
+    """A hint for CPUs with few vector registers: keep none across this point.
+
+    LLVM otherwise holds on to constants from outer loops, and spills the sums of the innermost one instead.
+    """
+    ir.current_trace().emit(ir.FreeRegisters(), ())
+
+
 def group_id() -> Value:
     return let(int32, 1, "group_id")
 

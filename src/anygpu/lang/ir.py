@@ -113,6 +113,10 @@ class Prefetch:
     pointer: Symbol
 
 
+class FreeRegisters:
+    pass
+
+
 @dataclass(eq=False)
 class Barrier:
     orders_global: bool
@@ -143,7 +147,9 @@ class Builtin:
     kernel_attribute: str = ""
 
 
-Statement = Let | Assign | Store | For | If | Forever | Escapable | Escape | Fence | Prefetch | Barrier | Assembly
+Statement = (
+    Let | Assign | Store | For | If | Forever | Escapable | Escape | Fence | Prefetch | FreeRegisters | Barrier | Assembly
+)
 
 
 @dataclass(eq=False)

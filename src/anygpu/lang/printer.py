@@ -168,6 +168,10 @@ class Printer:
                 yield "#ifdef __clang__"
                 yield f"__builtin_prefetch((const void *)(size_t){text(pointer)}, 0, 2);"
                 yield "#endif"
+            case ir.FreeRegisters():
+                yield "#if defined(__x86_64__) && defined(__AVX__) && !defined(__AVX512F__)"
+                yield '__asm__ volatile("" ::: {});'.format(", ".join(f'"xmm{number}"' for number in range(16)))
+                yield "#endif"
             case ir.Barrier(orders_global):
                 yield f"barrier(CLK_LOCAL_MEM_FENCE{' | CLK_GLOBAL_MEM_FENCE' * orders_global});"
             case ir.Assembly():

@@ -14,7 +14,7 @@ from anygpu.kernels import special
 from anygpu.kernels.attention.block import Cell, Combine
 from anygpu.kernels.attention.operands import Matrix
 from anygpu.lang.atoms.atom import fma
-from anygpu.lang.control import loop
+from anygpu.lang.control import free_registers, loop
 from anygpu.lang.dtypes import float32
 from anygpu.lang.layout import Factor, Layout
 from anygpu.lang.memory import Pointer, array
@@ -113,6 +113,7 @@ class _Block:
         grid = Layout(elements=(Factor(across, columns=1), Factor(schedule.register_columns, rows=1)))
         for left in loop(0, length, across * width, name="left"):
             for top in loop(0, count, schedule.register_columns, name="top"):
+                free_registers()
                 product = RegisterTile(fma(float32, 1, width), grid, float32, unroll=4)
                 product.add_product(scalars.at(top, 0), vectors.at(left, 0))
                 for (row, column), register in zip(product.layout.register_offsets(), product.registers, strict=True):
