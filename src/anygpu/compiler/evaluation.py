@@ -15,8 +15,9 @@ from anygpu.lang.view import is_below
 from anygpu.runtime.allocator import GUARD_BYTES
 from anygpu.runtime.errors import BAD_INDEX, ZERO_DIVISOR
 
-#: A CPU's own prefetcher does not run far enough ahead of a loop with a single stream.
-_PREFETCH_BYTES = 4096
+#: A CPU's own prefetcher does not run far enough ahead of a loop with a single stream. An odd number of cache
+#: lines keeps what is fetched from evicting what is in use, where rows lie a power of two apart.
+_PREFETCH_BYTES = 33 * 64
 _OVERREAD = range(1, GUARD_BYTES + 1)
 
 

@@ -20,6 +20,8 @@ from anygpu.lang.kernel import KernelCall
 from anygpu.lang.view import Axis
 from anygpu.tuning import loops as tuning
 
+_LINE_ELEMENTS = 16
+
 
 def _flatten(kernel: Fused, kept: Container[Storage]) -> tuple[Flattener, list[tuple[tuple[Var, ...], Pass, slice]]]:
     """Each pass with its column variables and its range of the writes. A reduction is stored by a pass of its own."""
@@ -54,6 +56,9 @@ def loop_call(kernel: Fused, kept: Container[Storage], capabilities: Capabilitie
     contiguous_sizes = [size for size, along in steps if 1 in along]
     # A loop in order has nothing to gain from vectors unless it stores them whole.
     width = 1 if leader.in_order and 1 not in steps[-1][1] else tuning.vector_width(contiguous_sizes, capabilities)
+    if leader.reduces and not on_gpu and all(len(work.totals) <= 2 for _, work, _ in passes):
+        # A whole cache line at a time: chains of additions overlap, and a walk down columns fetches no line twice.
+        width = _LINE_ELEMENTS
     elements = volume(kernel.rows) * max(map(volume, column_loops), default=1)
     dtype = index_type(max(flattener.largest_index(), volume(kernel.rows), *map(volume, column_loops)))
     all_loops = [variable for loops in (row_loops, *column_loops.values()) for variable, _ in loops]

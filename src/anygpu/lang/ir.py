@@ -147,9 +147,8 @@ class Builtin:
     kernel_attribute: str = ""
 
 
-Statement = (
-    Let | Assign | Store | For | If | Forever | Escapable | Escape | Fence | Prefetch | FreeRegisters | Barrier | Assembly
-)
+_Hint = Prefetch | FreeRegisters
+Statement = Let | Assign | Store | For | If | Forever | Escapable | Escape | Fence | Barrier | Assembly | _Hint
 
 
 @dataclass(eq=False)
