@@ -22,7 +22,7 @@ from anygpu.backend import (  # noqa: F401
 from anygpu.backend.compiled.script import CompiledGraph
 from anygpu.backend.library import KERNELS, KEY, NAME, library
 from anygpu.backend.lowerings import table
-from anygpu.backend.private import compilation, hub_kernels, operators, patches, registration
+from anygpu.backend.private import compilation, hugging_face, operators, patches, registration
 
 
 def _serve_accelerator_module() -> None:
@@ -67,4 +67,4 @@ def register() -> None:
     patches.keep_transformers_off_the_fast_path()
     patches.name_device_for_dlpack(NAME)
     compilation.serve_torch_compile(NAME, CompiledGraph)
-    hub_kernels.admit_device(NAME)
+    hugging_face.admit_device()

@@ -48,7 +48,8 @@ def _give_notice(unused: Path, process_id: int) -> None:
     # Forked children inherit this handler.
     if os.getpid() == process_id and unused.exists():
         unused.unlink(missing_ok=True)
-        if not hasattr(sys, "last_value"):
+        # Not after a traceback, nor if Python never found the module.
+        if not hasattr(sys, "last_value") and sys.argv[:1] != ["-m"]:
             print(_NOTICE, file=sys.stderr)
 
 

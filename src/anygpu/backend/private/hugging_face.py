@@ -1,0 +1,73 @@
+"""Corrections to Hugging Face's libraries, where they choose from a fixed list of devices."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from anygpu.backend import devices, module
+from anygpu.backend.library import NAME
+from anygpu.backend.stand_ins import replace_function
+from anygpu.startup.imports import after_import
+
+_RANDOM_STATE = f"rng_state_{NAME}.pth"
+
+
+def _replace_where_present(owner: Any, **calls: Callable[..., Any]) -> None:
+    """A release that has renamed one of these must still import."""
+    for name, call in calls.items():
+        if hasattr(owner, name):
+            replace_function(owner, name, call)
+
+
+def _validate_device(validate: Callable[[str], None], device_type: str) -> None:
+    if device_type != NAME:
+        validate(device_type)
+
+
+def _kernelize_layer(kernelize: Callable[..., Any], *args: Any, device_type: Any, **kwargs: Any) -> Any:
+    """A device with no kernels on the hub keeps the model's own layers. Under the alias, CUDA's must not be fetched."""
+    if device_type.type in devices.aliases:
+        device_type = type(device_type)(type=NAME)
+    return kernelize(*args, device_type=device_type, **kwargs)
+
+
+def _admit_to_hub_kernels(kernelize: Any) -> None:
+    _replace_where_present(kernelize, _validate_device_type=_validate_device, kernelize_layer=_kernelize_layer)
+
+
+def _admit_to_training_arguments(training_args: Any) -> None:
+    """`accelerate` moves the model to the process's accelerator, and `Trainer` would leave the batches behind."""
+    theirs = training_args.TrainingArguments.device.fget
+
+    def device(arguments: Any) -> torch.device:
+        chosen, state = theirs(arguments), arguments.distributed_state
+        return torch.device(NAME, module.current_device()) if state and state.device.type == NAME else chosen
+
+    training_args.TrainingArguments.device = property(device)
+    _replace_where_present(training_args, is_torch_bf16_gpu_available=lambda asks: asks() or module.is_available())
+
+
+def _save_random_state(save: Callable[..., None], trainer: Any, output_dir: str) -> None:
+    save(trainer, output_dir)
+    if trainer.args.device.type == NAME:
+        torch.save(module.get_rng_state(), Path(output_dir, _RANDOM_STATE))
+
+
+def _load_random_state(load: Callable[..., None], trainer: Any, checkpoint: str | None) -> None:
+    load(trainer, checkpoint)
+    if checkpoint and Path(checkpoint, _RANDOM_STATE).exists():
+        module.set_rng_state(torch.load(Path(checkpoint, _RANDOM_STATE)))
+
+
+def _admit_to_trainer(trainer: Any) -> None:
+    _replace_where_present(trainer.Trainer, _save_rng_state=_save_random_state, _load_rng_state=_load_random_state)
+
+
+def admit_device() -> None:
+    after_import("kernels.*kernelize", _admit_to_hub_kernels)
+    after_import("transformers.training_args", _admit_to_training_arguments)
+    after_import("transformers.trainer", _admit_to_trainer)
