@@ -42,6 +42,15 @@ def _report(op: Operator, reason: str) -> None:
         warnings.warn(message, FallbackWarning, stacklevel=level_of_user())
 
 
+def refill(out: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
+    """Give `out` the shape and the content of `result`, which has its layout."""
+    if out.layout == torch.strided:
+        return out.resize_(result.shape).copy_(result)
+    if out.is_sparse:
+        out.sparse_resize_and_clear_(result.shape, result.sparse_dim(), result.dense_dim())
+    return out.resize_as_sparse_(result).copy_(result)
+
+
 def run_on_cpu(op: Operator, args: Any, kwargs: dict[str, Any], device: torch.device, reason: str) -> Any:
     originals: dict[int, torch.Tensor] = {}
     hosts: dict[int, torch.Tensor] = {}
@@ -61,7 +70,7 @@ def run_on_cpu(op: Operator, args: Any, kwargs: dict[str, Any], device: torch.de
     _report(op, reason)
     for host in tree_leaves(written_arguments(op, host_args, host_kwargs)):
         if id(host) in originals:
-            originals[id(host)].resize_(host.shape).copy_(host)
+            refill(originals[id(host)], host)
 
     def to_device(host: torch.Tensor) -> torch.Tensor:
         return originals[id(host)] if id(host) in originals else host.to(device)

@@ -29,7 +29,7 @@ from anygpu.runtime.errors import OutOfDeviceMemory
 Routine = Callable[[tuple[Any, ...], dict[str, Any], list[Any], list[int]], Any]
 
 
-def _device_of(op: Operator, args: Any, kwargs: dict[str, Any]) -> torch.device:
+def device_of(op: Operator, args: Any, kwargs: dict[str, Any]) -> torch.device:
     """The one device of a call. As on CUDA, a CPU tensor without dimensions may be read anywhere."""
     written = set(map(id, tree_leaves(variants.written_arguments(op, args, kwargs))))
     tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
@@ -204,7 +204,7 @@ def routine_for(op: Operator, args: Any, kwargs: dict[str, Any], floats_are_late
     # Lists may mix devices, and entries that have kernels with entries that have none.
     by_entry = _in_parts(op) if aliasing.works_on_lists(op) else None
     try:
-        device = _device_of(op, args, kwargs)
+        device = device_of(op, args, kwargs)
     except RuntimeError:
         if by_entry:
             return by_entry
