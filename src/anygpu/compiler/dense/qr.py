@@ -1,0 +1,140 @@
+"""Blocked Householder QR, and products with its Q.
+
+A block of reflectors is I - V · T · Vᴴ. T is never formed: it is the inverse of the upper triangle of Vᴴ · V with the
+reciprocals of tau on its diagonal, so a triangular solve applies it.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from anygpu.compiler.dense.builder import Builder, Matrix
+from anygpu.compiler.dense.panels import factor_panel
+from anygpu.compiler.dense.products import multiply, product_of, subtract_product
+from anygpu.compiler.dense.triangular import halved, solve_triangular
+from anygpu.kernels.dense.householder import HouseholderPanel
+from anygpu.kernels.dense.triangular import Diagonal
+from anygpu.lang.arguments import Parameter
+
+
+class _Block(NamedTuple):
+    """Reflectors with their ones and zeros, from row `start` on. Only the lower triangle of `gram` is used."""
+
+    start: int
+    v: Matrix
+    tau: Matrix
+    gram: Matrix
+
+    def part(self, start: int, stop: int | None) -> _Block:
+        span = slice(start, stop)
+        return _Block(self.start + start, self.v[start:, span], self.tau[span], self.gram[span, span])
+
+    def reflect(self, builder: Builder, c: Matrix, adjoint: bool, products: Matrix | None = None) -> None:
+        """`products` is Vᴴ · c, from a caller who knows where c is zero."""
+        if c.is_empty:
+            return
+        shares = products or product_of(builder, self.v.H, c)
+        gram, tau = (self.gram, self.tau.conjugate()) if adjoint else (self.gram.H, self.tau)
+        solve_triangular(builder, gram, shares, not adjoint, Diagonal.MULTIPLIES, tau)
+        subtract_product(builder, c, self.v, shares)
+
+
+def _block_width(builder: Builder, count: int) -> int:
+    """Wide blocks make efficient products, but their own cost must stay small beside those."""
+    sizes = builder.sizes
+    return sizes.block if sizes.on_gpu or count > 6 * sizes.block else sizes.block // 2
+
+
+def _factor_block(builder: Builder, a: Matrix, block: _Block, needs_gram: bool) -> None:
+    sizes = builder.sizes
+    width = sizes.panel(a.batch)
+
+    def factor(start: int, stop: int, needs_gram: bool) -> None:
+        own = block.part(start, stop)
+        if stop - start <= width:
+            overlaps = builder.empty(a.batch, sizes.strip, stop - start)
+            written = a[:, start:stop], block.v[:, start:stop], own.tau, overlaps
+            numbers = map(Parameter, (start, *own.v.shape[1:]))
+            matrices = (each.by_columns() for each in written)
+            method = HouseholderPanel(sizes.strip, sizes.together(a.batch), *matrices, *numbers)
+            factor_panel(builder, method, own.v, written)
+            if needs_gram:
+                multiply(builder, own.gram, own.v.H, own.v)
+            return
+        middle = start + halved(stop - start, width)
+        factor(start, middle, True)
+        block.part(start, middle).reflect(builder, a[start:, middle:stop], adjoint=True)
+        factor(middle, stop, needs_gram)
+        if needs_gram:
+            early, late = slice(start, middle), slice(middle, stop)
+            multiply(builder, block.gram[late, early], block.v[middle:, late].H, block.v[middle:, early])
+
+    factor(0, a.columns, needs_gram)
+
+
+def _factor(builder: Builder, a: Matrix, tau: Matrix, keeps_blocks: bool, v: Matrix | None = None) -> list[_Block]:
+    blocks, width = [], _block_width(builder, tau.rows)
+    for start in range(0, tau.rows, width):
+        stop = min(start + width, tau.rows)
+        reflectors = v[start:, start:stop] if v else builder.empty(a.batch, a.rows - start, stop - start)
+        block = _Block(start, reflectors, tau[start:stop], builder.empty(a.batch, stop - start, stop - start))
+        _factor_block(builder, a[start:, start:stop], block, keeps_blocks or stop < a.columns)
+        block.reflect(builder, a[start:, stop:], adjoint=True)
+        blocks.append(block)
+    return blocks
+
+
+def _blocks_of(builder: Builder, v: Matrix, tau: Matrix) -> list[_Block]:
+    width = _block_width(builder, tau.rows)
+    parts = ((start, v[start:, start : start + width]) for start in range(0, tau.rows, width))
+    return [_Block(start, part, tau[start : start + width], product_of(builder, part.H, part)) for start, part in parts]
+
+
+def _accumulate(builder: Builder, blocks: list[_Block], q: Matrix) -> None:
+    """When a block's turn comes, its own rows and columns are still those of the identity."""
+    for block in reversed(blocks):
+        c, width = q[block.start :, block.start :], block.v.columns
+        products = builder.empty(c.batch, width, c.columns)
+        builder.copy(products[:, :width], block.v[:width].H)
+        multiply(builder, products[:, width:], block.v[width:].H, c[width:, width:])
+        block.reflect(builder, c, adjoint=False, products=products)
+
+
+def qr_packed(builder: Builder, a: Matrix, tau: Matrix) -> None:
+    """LAPACK's form: R, and the reflectors below it. Each column's largest element must be near one."""
+    _factor(builder, a, tau, keeps_blocks=False)
+
+
+def qr_with_q(builder: Builder, a: Matrix, q: Matrix) -> None:
+    """Like `qr_packed`. `q` must hold the identity's first columns, and gets those of Q."""
+    tau = builder.empty(a.batch, min(a.rows, a.columns), 1)
+    _accumulate(builder, _factor(builder, a, tau, keeps_blocks=True), q)
+
+
+def form_q(builder: Builder, v: Matrix, tau: Matrix, q: Matrix) -> None:
+    """`v` has its ones and zeros, and `q` the identity's first columns."""
+    _accumulate(builder, _blocks_of(builder, v, tau), q)
+
+
+def multiply_by_q(builder: Builder, v: Matrix, tau: Matrix, c: Matrix, adjoint: bool, conjugated: bool = False) -> None:
+    """Replace `c` by Q · c or Qᴴ · c, where Q may be conjugated."""
+    blocks = _blocks_of(builder, *(each.conjugate() if conjugated else each for each in (v, tau)))
+    for block in blocks if adjoint else reversed(blocks):
+        block.reflect(builder, c[block.start :], adjoint)
+
+
+def qr_of_pieces(builder: Builder, a: Matrix, v: Matrix, tau: Matrix, grams: Matrix) -> None:
+    """Like `qr_packed`, and keeps what `expand_pieces` needs. `grams` has a block's columns, and a row for each."""
+    for block in _factor(builder, a, tau, keeps_blocks=True, v=v):
+        builder.copy(grams[block.start : block.start + block.gram.rows, : block.gram.columns], block.gram)
+
+
+def expand_pieces(builder: Builder, v: Matrix, tau: Matrix, grams: Matrix, q: Matrix) -> None:
+    """Multiply `q`, which is zero below its top square, by the Q that `qr_of_pieces` kept."""
+    width = _block_width(builder, tau.rows)
+    for start in reversed(range(0, tau.rows, width)):
+        stop = min(start + width, tau.rows)
+        block = _Block(start, v[start:, start:stop], tau[start:stop], grams[start:stop, : stop - start])
+        filled = stop if stop == tau.rows else q.rows
+        products = product_of(builder, v[start:filled, start:stop].H, q[start:filled])
+        block.reflect(builder, q[start:], adjoint=False, products=products)

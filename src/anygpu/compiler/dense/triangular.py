@@ -1,0 +1,96 @@
+"""Triangular systems and the Cholesky factor, by halving until one kernel can take a block."""
+
+from __future__ import annotations
+
+from anygpu.compiler.dense.builder import Builder, Matrix
+from anygpu.compiler.dense.products import subtract_product
+from anygpu.kernels.dense import triangular
+from anygpu.kernels.dense.team import Team
+from anygpu.kernels.dense.triangular import REGISTERS, SIDE, Diagonal, System
+from anygpu.lang.arguments import Divisor, Parameter
+from anygpu.tuning.dense import CPU_GRAIN
+
+
+def halved(size: int, unit: int) -> int:
+    """About half, in whole units."""
+    return -(-size // (2 * unit)) * unit
+
+
+def _substitute(builder: Builder, triangle: Matrix, diagonal: Matrix, role: Diagonal, sides: Matrix) -> None:
+    sizes = builder.sizes
+    if sizes.on_gpu:
+        share = SIDE
+    else:
+        lanes, busy = REGISTERS // sizes.parts * sizes.lone.width, sizes.capabilities.compute_units
+        wanted = min(-(-busy // sides.batch), 1 + sides.rows**2 * sides.columns // (16 * CPU_GRAIN))
+        share = -(-sides.columns // (wanted * lanes)) * lanes
+    shares = -(-sides.columns // share)
+    matrices = triangle.strided(), diagonal.strided(), Parameter(int(role)), sides.strided()
+    system = System(*matrices, Parameter(sides.rows), Parameter(sides.columns), Divisor.of(shares), Parameter(share))
+    groups = sides.batch * shares
+    if sizes.on_gpu:
+        kernel = triangular.substitute_in_local_memory
+        builder.launch(kernel, system, sizes.triangle, groups=groups, size=SIDE * SIDE, writes=[sides])
+    else:
+        arguments = system, sizes.triangle, sizes.lone
+        builder.launch(triangular.substitute_in_registers, *arguments, groups=groups, size=1, writes=[sides])
+
+
+def solve_triangular(
+    builder: Builder,
+    triangle: Matrix,
+    sides: Matrix,
+    upper: bool,
+    role: Diagonal = Diagonal.DIVIDES,
+    diagonal: Matrix | None = None,
+) -> None:
+    """Replace `sides` by the solutions. Only the triangle is read, and its diagonal may come from elsewhere."""
+    if sides.is_empty:
+        return
+    diagonal = diagonal or triangle.diagonal()
+    if triangle.rows <= builder.sizes.triangle:
+        order = slice(None, None, -1 if upper else 1)
+        _substitute(builder, triangle[order, order], diagonal[order], role, sides[order])
+        return
+    middle = halved(triangle.rows, builder.sizes.triangle)
+    early, late = (slice(middle), slice(middle, None))[:: -1 if upper else 1]
+    solve_triangular(builder, triangle[early, early], sides[early], upper, role, diagonal[early])
+    subtract_product(builder, sides[late], triangle[late, early], sides[early])
+    solve_triangular(builder, triangle[late, late], sides[late], upper, role, diagonal[late])
+
+
+def _whole_square(builder: Builder) -> int:
+    """Up to this size a Hermitian update computes both triangles, since more launches would cost more."""
+    return 1024 if builder.sizes.on_gpu else 192
+
+
+def _subtract_gram(builder: Builder, c: Matrix, a: Matrix) -> None:
+    """The lower triangle of c - a · aᴴ. Elements near the diagonal change above it too."""
+    if c.rows <= _whole_square(builder):
+        subtract_product(builder, c, a, a.H)
+        return
+    middle = halved(c.rows, builder.sizes.triangle)
+    _subtract_gram(builder, c[:middle, :middle], a[:middle])
+    subtract_product(builder, c[middle:, :middle], a[middle:], a[:middle].H)
+    _subtract_gram(builder, c[middle:, middle:], a[middle:])
+
+
+def cholesky(builder: Builder, a: Matrix, info: Matrix) -> None:
+    """`a` must be zero above its diagonal. `info` gets the order of the first minor that is not positive."""
+    most = builder.sizes.triangle
+    team = Team(64, 1, most + 1) if builder.sizes.on_gpu else builder.sizes.lone
+
+    def factor(start: int, stop: int) -> None:
+        if stop - start <= most:
+            numbers = map(Parameter, (start, stop - start, min(start, _whole_square(builder))))
+            arguments = team, most, a.by_columns(), info.by_columns(), *numbers
+            builder.launch(triangular.cholesky_block, *arguments, groups=a.batch, size=team.size, writes=[a, info])
+            return
+        middle = start + halved(stop - start, most)
+        factor(start, middle)
+        below = a[middle:stop, start:middle]
+        solve_triangular(builder, a[start:middle, start:middle].conjugate(), below.T, upper=False)
+        _subtract_gram(builder, a[middle:stop, middle:stop], below)
+        factor(middle, stop)
+
+    factor(0, a.rows)
