@@ -4,33 +4,43 @@ from __future__ import annotations
 
 from anygpu.kernels.dense.elements import Element, Running
 from anygpu.kernels.dense.matrices import Matrices
-from anygpu.kernels.dense.team import Items
+from anygpu.kernels.dense.team import for_each_item
 from anygpu.lang.control import loop, when
 from anygpu.lang.values import Value
 
 
+@for_each_item
 def small_product(
-    items: Items, c: Matrices, a: Matrices, b: Matrices, depth: Value, factor: Value, accumulates: Value
+    batch: Value,
+    column: Value,
+    row: Value,
+    c: Matrices,
+    a: Matrices,
+    b: Matrices,
+    depth: Value,
+    factor: Value,
+    accumulates: Value,
 ) -> None:
-    for batch, column, row in items.each():
-        target, left, right = c.of(batch), a.of(batch), b.of(batch)
-        total = Running(c.zero)
-        for k in loop(0, depth, name="k"):
-            total.add_product(left.load(row, k), right.load(k, column))
-        total.set(total.get() * factor)
-        with when(accumulates.differs(0)):
-            total.set(total.get() + target.load(row, column))
-        target.store(row, column, total.get())
+    target, left, right = c.of(batch), a.of(batch), b.of(batch)
+    total = Running(c.zero)
+    for k in loop(0, depth, name="k"):
+        total.add_product(left.load(row, k), right.load(k, column))
+    total.set(total.get() * factor)
+    with when(accumulates.differs(0)):
+        total.set(total.get() + target.load(row, column))
+    target.store(row, column, total.get())
 
 
-def copy_elements(items: Items, target: Matrices, source: Matrices) -> None:
-    for batch, column, row in items.each():
-        target.of(batch).store(row, column, source.of(batch).load(row, column))
+@for_each_item
+def copy_elements(batch: Value, column: Value, row: Value, target: Matrices, source: Matrices) -> None:
+    target.of(batch).store(row, column, source.of(batch).load(row, column))
 
 
-def with_quarter_turns(items: Items, target: Matrices, source: Matrices, turn: Value) -> None:
+@for_each_item
+def with_quarter_turns(
+    batch: Value, column: Value, row: Value, target: Matrices, source: Matrices, turn: Value
+) -> None:
     """Each column, and after it the same times `turn` · i. A real product with that is a complex product."""
-    for batch, column, row in items.each():
-        element, both = source.of(batch).load(row, column), target.of(batch)
-        both.store(row, 2 * column, element)
-        both.store(row, 2 * column + 1, Element(-element.imag, element.real) * turn)
+    element, both = source.of(batch).load(row, column), target.of(batch)
+    both.store(row, 2 * column, element)
+    both.store(row, 2 * column + 1, Element(-element.imag, element.real) * turn)

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from anygpu.kernels.dense.householder import neighbours, subtract_products
 from anygpu.kernels.dense.matrices import Matrices
-from anygpu.kernels.dense.team import Items, Team
+from anygpu.kernels.dense.team import Team, for_each_item
 from anygpu.lang.control import Variable, loop, when
 from anygpu.lang.values import Int, Value, call, literal, minimum, where
 
@@ -20,12 +20,14 @@ def exchange(matrix: Matrices, first: Int, second: Int, column: Int) -> None:
     matrix.store(second, column, one)
 
 
-def row_of_largest(team: Team, matrix: Matrices, column: Int, start: Value, stop: Value) -> Value:
+def row_of_largest(
+    team: Team, matrix: Matrices, column: Int, start: Value, stop: Value, excluded: Value | None = None
+) -> Value:
     """The first such row, or `start` if there is nothing but NaN."""
     largest, row = Variable(literal(-1, matrix.dtype, team.width)), Variable(start.spread(team.width))
     for i in team.share(start, stop):
         size = i.masked(matrix.load(i, column).size(), -1)
-        wins = size > largest.get()
+        wins = (size > largest.get()) & (True if excluded is None else i.numbers.differs(excluded))
         largest.set(where(wins, size, largest.get()))
         row.set(where(wins, i.numbers, row.get()))
     return team.row_of_largest(largest.get(), row.get())
@@ -109,10 +111,12 @@ class EliminationPanel(NamedTuple):
             subtract_products(team, targets, factors, shares, self.strip, self.rows - first)
 
 
-def exchange_rows(items: Items, a: Matrices, pivots: Matrices, first: Value, count: Value, direction: Value) -> None:
+@for_each_item
+def exchange_rows(
+    batch: Value, column: Value, a: Matrices, pivots: Matrices, first: Value, count: Value, direction: Value
+) -> None:
     """In each column, `count` exchanges in order. The pivots must lie within the matrix."""
-    for batch, column in items.each():
-        matrix, chosen = a.of(batch).at(0, column), pivots.of(batch)
-        for step in loop(0, count, name="step"):
-            row = first + step * direction
-            exchange(matrix, row, chosen.get(row) - 1, 0)
+    matrix, chosen = a.of(batch).at(0, column), pivots.of(batch)
+    for step in loop(0, count, name="step"):
+        row = first + step * direction
+        exchange(matrix, row, chosen.get(row) - 1, 0)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from anygpu.kernels.dense.elements import Element, Running
 from anygpu.kernels.dense.householder import Reflector, neighbours
 from anygpu.kernels.dense.matrices import Matrices
-from anygpu.kernels.dense.team import Items, Team
+from anygpu.kernels.dense.team import Team, for_each_item
 from anygpu.lang.arguments import Divisor
 from anygpu.lang.control import group_id, loop, when
 from anygpu.lang.values import Int, Value, as_value, minimum, where
@@ -196,11 +196,11 @@ def whole_reduction(team: Team, reduction: Reduction) -> None:
         own.sweep(team, j, 0, 1)
 
 
-def sum_rows(items: Items, reduction: Bidiagonal, j: Value) -> None:
-    for batch, part, i in items.each():
-        own = reduction.of(batch)
-        with when(i > j):
-            total = Running(own.a.zero)
-            for column in loop(j + 2 + part, own.size, own.slices, name="column", unroll=8):
-                total.add_product(own.a.load(i, column), own.right.v.load(column, j + 1))
-            own.work.store(i, 1 + part, total.get())
+@for_each_item
+def sum_rows(batch: Value, part: Value, i: Value, reduction: Bidiagonal, j: Value) -> None:
+    own = reduction.of(batch)
+    with when(i > j):
+        total = Running(own.a.zero)
+        for column in loop(j + 2 + part, own.size, own.slices, name="column", unroll=8):
+            total.add_product(own.a.load(i, column), own.right.v.load(column, j + 1))
+        own.work.store(i, 1 + part, total.get())

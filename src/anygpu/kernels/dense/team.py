@@ -10,7 +10,7 @@ import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from anygpu.kernels.dense.elements import Element, Running
 from anygpu.kernels.dense.matrices import Matrices, Rows
@@ -158,3 +158,14 @@ class Items(NamedTuple):
         first, stop = start + thread_id().to(start.dtype), minimum(start + self.grain, self.total)
         for item in loop(first, stop, group_size(), name="item"):
             yield [digit.to(int32) for digit in split_index(item, self.inner)]
+
+
+def for_each_item(task: Callable[..., None]) -> Callable[..., None]:
+    """Makes a kernel, whose first argument is its `Items`, of a function that begins with one task's coordinates."""
+
+    @functools.wraps(task)
+    def kernel(items: Items, *arguments: Any) -> None:
+        for coordinates in items.each():
+            task(*coordinates, *arguments)
+
+    return kernel

@@ -12,7 +12,7 @@ import torch
 from anygpu.backend import devices, eager, fallback, storage, variants
 from anygpu.backend.library import KERNELS, KEY, Function, aten
 from anygpu.backend.lowerings.table import Unsupported, dtype_of, require
-from anygpu.backend.private.operators import Operator
+from anygpu.backend.private.operators import Operator, Packet
 from anygpu.compiler.dense.builder import STEP, Builder, Matrix
 from anygpu.compiler.expressions import Storage
 from anygpu.compiler.graph import Graph
@@ -55,11 +55,11 @@ def _kernel(op: Operator, function: Callable[..., Any], *args: Any, **kwargs: An
         return fallback.run_on_cpu(op, args, kwargs, found.pop(), str(reason))
 
 
-def serves(*packets: Any) -> Callable[[Function], Function]:
+def serves(*targets: Any) -> Callable[[Function], Function]:
     """The function serves the `out` variants too. A call that fails a `require` gets the CPU's error."""
 
     def add(function: Function) -> Function:
-        for op in (op for packet in packets for op in variants.overloads(packet)):
+        for op in (op for each in targets for op in (variants.overloads(each) if isinstance(each, Packet) else [each])):
             KERNELS[op, KEY] = functools.partial(_kernel, op, function)
         return function
 
@@ -115,6 +115,14 @@ def upper(matrix: Tensor) -> Tensor:
 def parts(tensor: Tensor) -> Tensor:
     """With a last dimension for the real and any imaginary part."""
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor[..., None]
+
+
+def mirrored(a: Tensor, hermitian: bool) -> Tensor:
+    """Both triangles, from the lower one."""
+    whole = lower(a).add_((a.mH if hermitian else a.mT).triu(1))
+    if hermitian and a.is_complex():
+        whole.diagonal(0, -2, -1).imag.zero_()
+    return whole
 
 
 def largest_parts(a: Tensor, dims: Sequence[int]) -> Tensor:

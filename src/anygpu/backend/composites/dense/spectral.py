@@ -15,7 +15,7 @@ from anygpu.backend.composites.dense.calls import (
     empty_by_columns,
     identity,
     largest_parts,
-    lower,
+    mirrored,
     parts,
     power_of_two,
     require_matrices,
@@ -65,9 +65,7 @@ def _eigh(a: Tensor, triangle: str = "L", compute_vectors: bool = True) -> tuple
     size, nothing = a.shape[-1], a.new_empty(0)
     if not a.numel():
         return a.real.new_empty(a.shape[:-1]), by_columns(a) if compute_vectors else nothing
-    half = a if triangle.upper() == "L" else a.mH
-    work = lower(half).add_(half.mH.triu(1))
-    parts(work.diagonal(0, -2, -1))[..., 1:].zero_()
+    work = mirrored(a if triangle.upper() == "L" else a.mH, hermitian=True)
     scale = finite_scale(work, "linalg.eigh")
     parts(work).div_(scale)
     v, tau, tridiagonal = _zeros(a, size, size), _zeros(a, size), _zeros(a, size, 2, real=True).split(1, -1)
