@@ -159,6 +159,8 @@ class Trace:
     body: Block = field(default_factory=Block)
     arrays: list[Array] = field(default_factory=list)
     has_barrier: bool = False
+    #: Whether the same memory may be written as one type and read as another, which C otherwise rules out.
+    puns_types: bool = False
 
     def __post_init__(self) -> None:
         self.open_blocks = [self.body]

@@ -36,7 +36,7 @@ class Printer:
     def __init__(self, suffix: str = "") -> None:
         """`suffix` ends each global name, so that several kernels can share a program."""
         self._suffix = suffix
-        self.uses_float64 = False
+        self.uses_float64 = self._puns_types = False
         self._names: dict[ir.Symbol, str] = {}
         self._labels: dict[ir.Escapable, str] = {}
         self._counts: Counter[str] = Counter()
@@ -44,6 +44,7 @@ class Printer:
         self._builtins: list[ir.Builtin] = []
 
     def kernel(self, name: str, trace: ir.Trace, buffers: Sequence[ir.Symbol], parameters: Sequence[ir.Symbol]) -> str:
+        self._puns_types = trace.puns_types
         fields, signature, prologue = [], [], []
         for buffer in buffers:
             declaration, label = self._declare(buffer), self._names[buffer]
@@ -179,6 +180,11 @@ class Printer:
 
     def _element(self, pointer: ir.Symbol, index: ir.Symbol, value: ir.Symbol, aligned: bool) -> str:
         c_type, address = self._type_of(value), f"{self._text(pointer)} + {self._text(index)}"
+        if self._puns_types and value.width == 1:
+            # Vectors may alias anything as they are.
+            alias = f"any_{c_type}{self._suffix}"
+            self._typedefs[alias] = f"typedef {c_type} __attribute__((may_alias)) {alias};"
+            return f"*(__{pointer.space} {alias} *)({address})"
         if c_type == self._stored_type(pointer.dtype):
             return f"{self._text(pointer)}[{self._text(index)}]"
         if aligned:
