@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -22,17 +22,35 @@ Values = dict[fx.Node, Any]
 _PLANS_OF_A_REGION = 64
 
 
+def _getter(argument: Any) -> Callable[[Values], Any]:
+    if isinstance(argument, fx.Node):
+        return operator.itemgetter(argument)
+    if isinstance(argument, list) and all(isinstance(entry, fx.Node) for entry in argument):
+        return lambda values: [values[entry] for entry in argument]
+    if isinstance(argument, list | tuple | dict | slice):
+        return lambda values: fx.node.map_arg(argument, values.__getitem__)
+    return lambda values: argument
+
+
 class _Eager:
     def __init__(self, node: fx.Node) -> None:
         self.nodes, self.inputs = [node], node.all_input_nodes
         # Our strides may differ from those that the graph was traced with.
         is_view = node.target in (aten.view.default, aten._unsafe_view.default)
         self._function: Any = aten.reshape.default if is_view else replaying.stand_in(node) or node.target
-        self._args, self._kwargs = node.args, node.kwargs
+        self._args, self._kwargs = [*map(_getter, node.args)], node.kwargs
+        self._picks: list[tuple[fx.Node, Any]] = []
+
+    def add_pick(self, node: fx.Node) -> None:
+        """An optimizer picks hundreds of entries from lists, each of which is not worth an item of its own."""
+        self.nodes.append(node)
+        self._picks.append((node, node.args[1]))
 
     def run(self, values: Values, dying: Collection[fx.Node]) -> None:
-        args, kwargs = fx.node.map_arg((self._args, self._kwargs), values.__getitem__)
-        values[self.nodes[0]] = self._function(*args, **kwargs)
+        kwargs: Any = self._kwargs and fx.node.map_arg(self._kwargs, values.__getitem__)
+        result = values[self.nodes[0]] = self._function(*[get(values) for get in self._args], **kwargs)
+        for node, position in self._picks:
+            values[node] = result[position]
         for node in dying:
             del values[node]
 
@@ -81,6 +99,7 @@ class _Planned:
 def _items(sequence: Sequence[fx.Node], layouts: Layouts, refused: fx.Node | None = None) -> list[_Eager | _Planned]:
     items: list[_Eager | _Planned] = []
     region: dict[fx.Node, None] = {}
+    unplanned: dict[Any, _Eager] = {}
     device = None
 
     def close_region() -> None:
@@ -92,7 +111,9 @@ def _items(sequence: Sequence[fx.Node], layouts: Layouts, refused: fx.Node | Non
 
     for node in sequence:
         needs_region = any(source in region for source in node.all_input_nodes)
-        if nodes.is_arithmetic(node) and needs_region and node is not refused and not nodes.depends_on_strides(node):
+        if node.target is operator.getitem and node.args[0] in unplanned and isinstance(node.args[1], int):
+            unplanned[node.args[0]].add_pick(node)
+        elif nodes.is_arithmetic(node) and needs_region and node is not refused and not nodes.depends_on_strides(node):
             region[node] = None
         elif nodes.is_traceable(node, None) and node is not refused:
             if not nodes.is_traceable(node, device):
@@ -103,7 +124,7 @@ def _items(sequence: Sequence[fx.Node], layouts: Layouts, refused: fx.Node | Non
             is_aside = nodes.is_arithmetic(node) or not nodes.touches_device(node)
             if needs_region or nodes.updates_an_input(node) or not is_aside:
                 close_region()
-            items.append(_Eager(node))
+            items.append(unplanned.setdefault(node, _Eager(node)))
     close_region()
     return items
 
