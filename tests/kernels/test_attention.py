@@ -146,6 +146,11 @@ def test_the_tiles_of_real_chips(monkeypatch, device, size, shapes):
 
 
 @pytest.mark.slow
+def test_float32_in_pieces_on_wgmma():
+    check(HOPPER, operands(torch.float32, 32, batch=(1,), heads=(2, 1), lengths=(70, 45)), is_causal=True)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("scale", [-0.2, 0.0])
 def test_scales_that_are_not_positive(scale):
     check(NATIVE, operands(torch.float32, 32), scale=scale)

@@ -42,7 +42,7 @@ def test_only_some_results_can_be_the_next_operand():
             pytest.param(*case, marks=pytest.mark.slow)
             for case in [
                 ((9, 0), torch.bfloat16, 128, "wgmma.mma_async"),
-                ((9, 0), torch.float32, 64, "m16n8k16.row.col.f32.bf16"),
+                ((9, 0), torch.float32, 64, "wgmma.mma_async"),
                 ((9, 0), torch.float32, 96, "m16n8k16.row.col.f32.bf16"),
                 ((9, 0), torch.float16, 256, "m16n8k16.row.col.f32.f16"),
                 ((8, 6), torch.bfloat16, 64, "m16n8k16.row.col.f32.bf16"),

@@ -104,7 +104,7 @@ _SHAPES: dict[tuple[int, int], tuple[_Shape, ...]] = {
 _WARPGROUP_SHAPES: dict[tuple[int, int], tuple[_Shape, ...]] = {
     (1, 64): (_Shape(4, 1, 128, 128, 2, True), _Shape(4, 1, 64, 64, 3, True), _Shape(4, 1, 64, 64, 2, False)),
     (1, 128): (_Shape(8, 1, 64, 64, 3, True), _Shape(4, 1, 64, 64, 2, True), _Shape(4, 1, 32, 32, 3, False)),
-    (3, 64): (_Shape(4, 1, 64, 64, 2, True), _Shape(8, 1, 64, 64, 2, False), _Shape(8, 1, 64, 64, 2, False)),
+    (3, 64): (_Shape(4, 1, 64, 64, 2, True), _Shape(8, 1, 64, 64, 2, False), _Shape(8, 1, 32, 32, 2, False)),
 }
 _EMULATED_SHAPES = _Shape(2, 1, 16, 16, 2, True), _Shape(2, 1, 16, 16, 3, False), _Shape(2, 1, 16, 32, 2, True)
 
