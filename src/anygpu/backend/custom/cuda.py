@@ -1,0 +1,148 @@
+"""`anygpu.cuda_kernel`: CUDA C, launched on tensors."""
+
+from __future__ import annotations
+
+import functools
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from anygpu.backend import devices
+from anygpu.backend.custom.launcher import Frame, Launcher, as_tuple, count_of, eagerly
+from anygpu.kernels.cuda import tree
+from anygpu.kernels.cuda.block import has_warps
+from anygpu.kernels.cuda.program import Program
+from anygpu.lang import dtypes
+from anygpu.lang.arguments import Buffer, Late, Parameter
+from anygpu.lang.dtypes import DType
+from anygpu.lang.kernel import KernelCall
+
+_MOST_THREADS = 1024
+
+
+def _extents(given: Any, what: str, least: int) -> tuple[int, ...]:
+    extents = tuple(count_of(extent, f"the {what}'s extent", least) for extent in as_tuple(given))
+    if not 1 <= len(extents) <= 3:
+        raise ValueError(f"a {what} has one to three dimensions, not {len(extents)}")
+    return extents + (1,) * (3 - len(extents))
+
+
+def _holds(tensor_dtype: torch.dtype, scalar: DType) -> bool:
+    """Integers may differ in sign, and a complex number is two floats."""
+    real = tensor_dtype.to_real()
+    if scalar.is_float:
+        return str(real) == f"torch.{scalar.name}"
+    return not real.is_floating_point and real.itemsize == scalar.size
+
+
+class CudaKernel:
+    """`kernel[grid, block](*arguments)` or `kernel[grid, block, shared_bytes](*arguments)` queues it, as `<<<...>>>`.
+
+    A pointer takes a contiguous tensor or None. Keywords give tensors for `__constant__` and `__device__` variables.
+    """
+
+    def __init__(self, source: str, name: str) -> None:
+        self._program = functools.cache(functools.partial(Program, source, name))
+        # Errors in the source show now, and on every machine alike.
+        self._kernel = self._program(False).kernel
+        self._launcher = Launcher()
+
+    def __call__(self, *arguments: Any, **symbols: torch.Tensor) -> None:
+        raise TypeError(f"say how many threads run: {self._kernel.name}[grid, block](...)")
+
+    def __getitem__(self, geometry: tuple[Any, ...]) -> Callable[..., None]:
+        return eagerly(self._launch, geometry)
+
+    def _launch(self, geometry: tuple[Any, ...], /, *arguments: Any, **symbols: torch.Tensor) -> None:
+        kernel = self._kernel
+        if not (isinstance(geometry, tuple) and len(geometry) in (2, 3)):
+            raise TypeError(f"launch it as {kernel.name}[grid, block](...) or [grid, block, shared_bytes](...)")
+        grid, block = _extents(geometry[0], "grid", 0), _extents(geometry[1], "block", 1)
+        blocks = count_of(math.prod(grid), "the number of blocks", 0)
+        count_of(math.prod(block), "the number of threads in a block", 1, _MOST_THREADS)
+        shared_bytes = count_of(geometry[2], "shared_bytes", 0) if len(geometry) == 3 else 0
+        self._check_names(arguments, symbols)
+        frame = Frame(kernel.name)
+        leaves = tuple(
+            self._add_number(frame, wanted, given) if wanted.target is None else self._add_tensor(frame, wanted, given)
+            for wanted, given in zip(kernel.parameters, arguments, strict=True)
+        )
+        leaves += tuple(self._add_symbol(frame, wanted, symbols[wanted.variable.name]) for wanted in kernel.symbols)
+        device = devices.opened(frame.device)
+        fault = frame.add_memory(device.fault.buffer, device.fault.offset)
+        program = self._program(has_warps(device.capabilities))
+        if not device.capabilities.float64:
+            for wanted in kernel.parameters:
+                if wanted.variable.type is dtypes.float64:
+                    raise TypeError(f"this device has no float64, so `{wanted.variable.name}` cannot be a double")
+
+        def make_call() -> KernelCall:
+            given = tuple(leaf and (Parameter if isinstance(leaf[0], Late) else Buffer)(*leaf) for leaf in leaves)
+            return program.call(device.capabilities, grid, block, shared_bytes, given, Buffer(fault, dtypes.int64))
+
+        if blocks:
+            signature = grid, block, shared_bytes, leaves
+            self._launcher.launch(device, signature, frame, make_call, may_fault=program.may_fault)
+
+    def _check_names(self, arguments: tuple[Any, ...], symbols: dict[str, torch.Tensor]) -> None:
+        kernel = self._kernel
+        if len(arguments) != len(kernel.parameters):
+            declared = ", ".join(f"{each.spelling} {each.variable.name}" for each in kernel.parameters)
+            raise TypeError(f"{kernel.name}({declared}) takes {len(kernel.parameters)} arguments, not {len(arguments)}")
+        wanted = {each.variable.name for each in kernel.symbols}
+        for name in wanted - symbols.keys():
+            raise TypeError(f"{kernel.name} uses the variable `{name}`; give its memory as a keyword: {name}=tensor")
+        for name in symbols.keys() - wanted:
+            raise TypeError(f"{kernel.name} uses no __constant__ or __device__ variable `{name}` that lacks a value")
+
+    def _described(self, wanted: tree.Input) -> str:
+        return f"`{wanted.spelling} {wanted.variable.name}` of {self._kernel.name}"
+
+    def _add_number(self, frame: Frame, wanted: tree.Input, given: Any) -> tuple[Late, DType]:
+        dtype = wanted.variable.type
+        assert isinstance(dtype, DType)
+        if not isinstance(given, (numbers.Real if dtype.is_float else numbers.Integral) | np.bool_):
+            kind = "a number" if dtype.is_float else "an integer"
+            raise TypeError(f"{self._described(wanted)} takes {kind}, not a {type(given).__name__}")
+        if not dtype.is_float and not dtype.lowest <= int(given) <= dtype.highest:  # type: ignore[call-overload]
+            raise OverflowError(f"{self._described(wanted)} cannot hold {given}")
+        return frame.add_number(dtype.convert(given)), dtype  # type: ignore[arg-type]
+
+    def _add_tensor(self, frame: Frame, wanted: tree.Input, given: Any) -> tuple[int, DType] | None:
+        if given is None:
+            return None
+        if not isinstance(given, torch.Tensor):
+            raise TypeError(f"{self._described(wanted)} takes a tensor or None, not a {type(given).__name__}")
+        assert wanted.target is not None
+        scalars = tree.scalars_of(wanted.target)
+        scalar = scalars.pop() if len(scalars) == 1 else dtypes.uint8
+        assert isinstance(scalar, DType)
+        # void *, and structs of several types, take any memory.
+        if len(tree.scalars_of(wanted.target)) == 1 and not _holds(given.dtype, scalar):
+            raise TypeError(f"{self._described(wanted)} takes {scalar}, not {given.dtype}; use .to() or .view()")
+        handle = frame.add_tensor(given, wanted.variable.name)
+        if given.data_ptr() % (alignment := tree.alignment_of(wanted.target)):
+            raise ValueError(f"{self._described(wanted)} must start at a multiple of {alignment} bytes; pass .clone()")
+        return (handle, scalar) if given.numel() else None
+
+    def _add_symbol(self, frame: Frame, wanted: tree.Input, given: Any) -> tuple[int, DType] | None:
+        assert wanted.target is not None
+        if not isinstance(given, torch.Tensor) or given.nbytes < wanted.target.size:
+            raise ValueError(f"{self._described(wanted)} takes a tensor of at least {wanted.target.size} bytes")
+        return self._add_tensor(frame, wanted, given)
+
+
+@functools.lru_cache(256)
+def _cached(source: str, name: str) -> CudaKernel:
+    return CudaKernel(source, name)
+
+
+def cuda_kernel(source: str, name: str) -> CudaKernel:
+    """The `__global__` function `name` of CUDA C `source`, for any anygpu device. A template is named as `sum<256>`."""
+    if not (isinstance(source, str) and isinstance(name, str)):
+        raise TypeError("cuda_kernel takes the source's text and a kernel's name; read a file with Path.read_text()")
+    return _cached(source, name)
