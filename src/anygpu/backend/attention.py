@@ -28,6 +28,16 @@ def _broadcasts(shape: tuple[int, ...], to: tuple[int, ...]) -> bool:
     return len(shape) <= len(to) and all(a in (1, b) for a, b in zip(shape[::-1], to[::-1], strict=False))
 
 
+def _shortest_length(query: torch.Tensor) -> int:
+    return tuning.shortest_length(devices.opened(query.device).capabilities)
+
+
+def _is_decoding(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> bool:
+    """Each new length of the keys must be planned, which for one operator costs a fraction of what it does for five."""
+    is_trained = torch.is_grad_enabled() and (query.requires_grad or key.requires_grad or value.requires_grad)
+    return query.shape[-2] <= tuning.FEW_QUERIES and not is_trained
+
+
 def _operands_suit(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, enable_gqa: bool) -> bool:
     if not (query.dtype in _DTYPES and query.dtype == key.dtype == value.dtype):
         return False
@@ -41,7 +51,7 @@ def _operands_suit(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, 
         and _broadcasts(key.shape[:-3], query.shape[:-3])
         and query.shape[-1] == key.shape[-1]
         and max(key.shape[-1], value.shape[-1]) <= tuning.LARGEST_HEAD
-        and min(query.shape[-2], key.shape[-2]) >= tuning.shortest_length(devices.opened(query.device).capabilities)
+        and (_is_decoding(query, key, value) or min(query.shape[-2], key.shape[-2]) >= _shortest_length(query))
     )
 
 
@@ -88,5 +98,10 @@ def _attention(
     operands = [_with_one_batch(operand, batch, expand=True) for operand in (query, key, value)]
     mask = None if mask is None else _with_one_batch(mask, batch, expand=False)
     seed = torch.randint(torch.iinfo(torch.int64).max, (), device=query.device) if dropout else None
+    (count, heads, queries, size), key_heads = operands[0].shape, operands[1].shape[1]
+    is_folded = queries == 1 and heads > key_heads and not is_causal and (mask is None or mask.shape[1] == 1)
+    if is_folded:
+        # Heads that share their keys become the rows of one block, which reads those once.
+        operands[0] = operands[0].reshape(count, key_heads, heads // key_heads, size)
     output, _ = FORWARD(*operands, mask, seed, dropout, is_causal, scale)
-    return output if query.ndim == 4 else output.reshape(*query.shape[:-1], value.shape[-1])
+    return output if query.ndim == 4 and not is_folded else output.reshape(*query.shape[:-1], value.shape[-1])

@@ -11,7 +11,8 @@ from anygpu.compiler import packing
 from anygpu.compiler.combines import SUM
 from anygpu.compiler.expressions import Apply, Constant, Expr, Sums
 from anygpu.compiler.graph import Graph
-from anygpu.compiler.index import Var, in_memory_order, volume
+from anygpu.compiler.index import Affine, Var, in_memory_order, volume
+from anygpu.compiler.matrix_vectors import try_matrix_vectors
 from anygpu.compiler.packing import Arrangement, Factor
 from anygpu.compiler.steps import Attempt, Axes, Loop, Operand, Product, Store
 from anygpu.compiler.thin_products import add_thin_product
@@ -170,6 +171,9 @@ def add_product(
         graph.add(Loop(store=store, rows=order))
         return
     batch, rows, columns = (tuple(variable for variable in order if variable in group) for group in axes[:3])
+    moving = Axes(batch, rows, columns, in_memory_order(axes.depth, Affine()))
+    if not choice and try_matrix_vectors(a, b, moving, finish):
+        return
     if not (rows and columns and dtype.is_float):
         add_thin_product(graph, a.operand(), b.operand(), Axes(batch, rows, columns, axes.depth), finish)
         return

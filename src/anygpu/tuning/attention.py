@@ -20,6 +20,8 @@ from anygpu.tuning.examiner import ProveAttention
 from anygpu.tuning.self_test import attention_is_proven, proven
 
 LARGEST_HEAD = 256
+#: Up to this many queries, as in generation, take a CPU's narrowest block.
+FEW_QUERIES = 8
 #: Beyond this, the sums for keys and values do not fit in registers together.
 _LARGEST_JOINT_HEAD = 128
 #: Fewer multiply-adds than this in a product do not repay the launches that split float32 into pieces.
@@ -70,7 +72,8 @@ def plain(sizes: Sizes, capabilities: Capabilities) -> Schedules:
     # AVX-512 has 32 vector registers, and narrower units have 16.
     vectors = 4 if capabilities.vector_bytes == 64 and has_room else 2
     schedule = CpuSchedule(capabilities.vector_bytes // 4, vectors, 4, 64 if has_room else 32)
-    return Schedules(schedule, None, schedule, joint=True)
+    forward = replace(schedule, vectors=1, register_columns=8) if sizes.queries <= FEW_QUERIES else schedule
+    return Schedules(forward, None, schedule, joint=True)
 
 
 def sharers(sizes: Sizes, schedule: Schedule, capabilities: Capabilities) -> int:
