@@ -39,10 +39,11 @@ class Sizes(NamedTuple):
             return 2 // self.parts
         return 4 if batch > 8 and self.element_bytes == 4 else 2 if self.element_bytes <= 8 else 1
 
-    def panel(self, batch: int) -> int:
+    def panel(self, batch: int, rows: int) -> int:
         """The columns that strips update directly. Matrix products serve those beyond."""
         if not self.on_gpu:
-            return 32
+            # More launches would cost a short matrix more than products save.
+            return 256 if rows * self.element_bytes <= 1024 else 64 if rows * self.element_bytes <= 2048 else 32
         return 128 if batch <= 8 else 64
 
     @property

@@ -15,7 +15,6 @@ from anygpu.compiler.graph import Graph
 from anygpu.compiler.index import Shape
 from anygpu.compiler.instructions import index_type
 from anygpu.compiler.steps import Handwritten
-from anygpu.kernels.dense import basics
 from anygpu.kernels.dense.matrices import Matrices
 from anygpu.kernels.dense.team import Items
 from anygpu.lang.arguments import Buffer, Divisor, Late, Parameter
@@ -142,6 +141,3 @@ class Builder:
         inner = tuple(Divisor.of(extent, dtype) for extent in shape[1:])
         items = Items(Parameter(total, dtype), Parameter(grain, dtype), inner)
         self.launch(kernel, items, *arguments, groups=-(-total // grain), size=size, writes=writes)
-
-    def copy(self, target: Matrix, source: Matrix) -> None:
-        self.for_each(target.T.shape, 8, basics.copy_elements, target.strided(), source.strided(), writes=[target])

@@ -23,7 +23,7 @@ def permute(
 
 def lu_factor(builder: Builder, a: Matrix, pivots: Matrix, info: Matrix, pivoting: Pivoting) -> None:
     sizes, steps = builder.sizes, min(a.rows, a.columns)
-    width = sizes.panel(a.batch)
+    width = sizes.panel(a.batch, a.rows)
 
     def exchange(start: int, stop: int, columns: slice) -> None:
         if pivoting == "rows":

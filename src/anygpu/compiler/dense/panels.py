@@ -20,8 +20,8 @@ def factor_panel(builder: Builder, method: panels.Method, panel: Matrix, writes:
         builder.launch(panels.factor_strip, team, method, start, groups=panel.batch, size=team.size, writes=writes)
         others = max(panel.columns - first - method.strip, 0) + first * method.touches_earlier_columns
         if groups := -(-others // method.together):
-            # A batch fills the device with small teams, whose reductions cost less.
-            team = sizes.team(height if panel.batch <= 8 else height // 8)
+            # A batch fills the device with smaller teams, whose reductions cost less.
+            team = sizes.team(height if panel.batch <= 8 else height // 2)
             arguments = team, method, start, Divisor.of(groups)
             builder.launch(
                 panels.update_by_strip, *arguments, groups=panel.batch * groups, size=team.size, writes=writes

@@ -9,14 +9,14 @@ from anygpu.compiler.index import Var, index_of, variables
 from anygpu.compiler.packing import Factor
 from anygpu.compiler.products import add_product
 from anygpu.compiler.steps import Axes, Step, Store
-from anygpu.kernels.dense import basics
+from anygpu.kernels.dense.products import small_product, with_quarter_turns
 from anygpu.kernels.matmul import Shape
 from anygpu.lang.arguments import Parameter
 from anygpu.lang.values import Value
 from anygpu.tuning import matmul as matmul_tuning
 
 #: Up to this many multiply-adds in each product, or in the whole batch, one plain program serves every layout.
-_TINY_PRODUCT, _TINY_BATCH = 1 << 9, 1 << 16
+_TINY_PRODUCT, _TINY_BATCH = 1 << 8, 1 << 13
 
 
 def _subtract(first: Value, second: Value) -> Value:
@@ -38,7 +38,7 @@ def _tuned(builder: Builder, c: Matrix, a: Matrix, b: Matrix, subtracts: bool) -
     if part:
         turned = builder.empty(a.batch, a.rows, 2 * a.columns)
         turn = Parameter(-1 if b.is_conjugated else 1, builder.dtype)
-        builder.for_each(a.T.shape, 8, basics.with_quarter_turns, turned.strided(), a.strided(), turn, writes=[turned])
+        builder.for_each(a.T.shape, 8, with_quarter_turns, turned.strided(), a.strided(), turn, writes=[turned])
         rows, (batch_stride, _, pitch) = Var(2 * c.rows), turned.strides
         node = graph.placed(
             turned.storage, (a.batch, rows.extent, a.columns, 2), (2 * batch_stride, 1, 4 * pitch, 2 * pitch)
@@ -70,10 +70,10 @@ def _product(builder: Builder, c: Matrix, a: Matrix, b: Matrix, subtracts: bool)
     if c.strides[1] != 1 and c.strides[2] == 1:
         c, a, b = c.T, b.T, a.T
     work = c.rows * c.columns * a.columns
-    if work <= _TINY_PRODUCT or (work * c.batch <= _TINY_BATCH and a.columns <= 256):
+    if work <= _TINY_PRODUCT or work * c.batch <= _TINY_BATCH:
         numbers = Parameter(a.columns), Parameter(-1 if subtracts else 1, builder.dtype), Parameter(int(subtracts))
         operands = c.strided(), a.strided(), b.strided()
-        builder.for_each(c.T.shape, 16 * a.columns, basics.small_product, *operands, *numbers, writes=[c])
+        builder.for_each(c.T.shape, 16 * a.columns, small_product, *operands, *numbers, writes=[c])
     else:
         _tuned(builder, c, a, b, subtracts)
 

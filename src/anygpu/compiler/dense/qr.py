@@ -9,6 +9,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from anygpu.compiler.dense.builder import Builder, Matrix
+from anygpu.compiler.dense.copies import column_scales, copy, fill_identity
 from anygpu.compiler.dense.panels import factor_panel
 from anygpu.compiler.dense.products import multiply, product_of, subtract_product
 from anygpu.compiler.dense.triangular import halved, solve_triangular
@@ -47,7 +48,7 @@ def _block_width(builder: Builder, count: int) -> int:
 
 def _factor_block(builder: Builder, a: Matrix, block: _Block, needs_gram: bool) -> None:
     sizes = builder.sizes
-    width = sizes.panel(a.batch)
+    width = sizes.panel(a.batch, a.rows)
 
     def factor(start: int, stop: int, needs_gram: bool) -> None:
         own = block.part(start, stop)
@@ -92,27 +93,39 @@ def _blocks_of(builder: Builder, v: Matrix, tau: Matrix) -> list[_Block]:
 
 def _accumulate(builder: Builder, blocks: list[_Block], q: Matrix) -> None:
     """When a block's turn comes, its own rows and columns are still those of the identity."""
+    fill_identity(builder, q)
     for block in reversed(blocks):
         c, width = q[block.start :, block.start :], block.v.columns
         products = builder.empty(c.batch, width, c.columns)
-        builder.copy(products[:, :width], block.v[:width].H)
+        copy(builder, products[:, :width], block.v[:width].H)
         multiply(builder, products[:, width:], block.v[width:].H, c[width:, width:])
         block.reflect(builder, c, adjoint=False, products=products)
 
 
-def qr_packed(builder: Builder, a: Matrix, tau: Matrix) -> None:
-    """LAPACK's form: R, and the reflectors below it. Each column's largest element must be near one."""
-    _factor(builder, a, tau, keeps_blocks=False)
+def _scaled_copy(builder: Builder, a: Matrix) -> tuple[Matrix, Matrix]:
+    """Scaling a column by a power of two changes nothing but that column of R."""
+    work, scales = builder.empty(*a.shape), column_scales(builder, a)
+    copy(builder, work, a, over=scales)
+    return work, scales
 
 
-def qr_with_q(builder: Builder, a: Matrix, q: Matrix) -> None:
-    """Like `qr_packed`. `q` must hold the identity's first columns, and gets those of Q."""
-    tau = builder.empty(a.batch, min(a.rows, a.columns), 1)
-    _accumulate(builder, _factor(builder, a, tau, keeps_blocks=True), q)
+def qr_packed(builder: Builder, a: Matrix, packed: Matrix, tau: Matrix) -> None:
+    """LAPACK's form: R, and the reflectors below it."""
+    work, scales = _scaled_copy(builder, a)
+    _factor(builder, work, tau, keeps_blocks=False)
+    copy(builder, packed, work, "upper", times=scales, keeps_rest=True)
+
+
+def qr_explicit(builder: Builder, a: Matrix, r: Matrix, q: Matrix | None = None) -> None:
+    work, scales = _scaled_copy(builder, a)
+    blocks = _factor(builder, work, builder.empty(a.batch, min(a.rows, a.columns), 1), keeps_blocks=q is not None)
+    copy(builder, r, work, "upper", times=scales)
+    if q:
+        _accumulate(builder, blocks, q)
 
 
 def form_q(builder: Builder, v: Matrix, tau: Matrix, q: Matrix) -> None:
-    """`v` has its ones and zeros, and `q` the identity's first columns."""
+    """`v` has its ones and zeros."""
     _accumulate(builder, _blocks_of(builder, v, tau), q)
 
 
@@ -124,9 +137,9 @@ def multiply_by_q(builder: Builder, v: Matrix, tau: Matrix, c: Matrix, adjoint: 
 
 
 def qr_of_pieces(builder: Builder, a: Matrix, v: Matrix, tau: Matrix, grams: Matrix) -> None:
-    """Like `qr_packed`, and keeps what `expand_pieces` needs. `grams` has a block's columns, and a row for each."""
+    """In place, on scaled columns. `grams` has room for each block's, one below the other."""
     for block in _factor(builder, a, tau, keeps_blocks=True, v=v):
-        builder.copy(grams[block.start : block.start + block.gram.rows, : block.gram.columns], block.gram)
+        copy(builder, grams[block.start : block.start + block.gram.rows, : block.gram.columns], block.gram)
 
 
 def expand_pieces(builder: Builder, v: Matrix, tau: Matrix, grams: Matrix, q: Matrix) -> None:

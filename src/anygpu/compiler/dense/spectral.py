@@ -6,7 +6,7 @@ import itertools
 
 from anygpu.compiler.dense.builder import STEP, Builder, Matrix
 from anygpu.compiler.dense.products import multiply
-from anygpu.kernels.dense import reduction, secular
+from anygpu.kernels.dense import reduction, secular, sturm
 from anygpu.kernels.dense.reduction import Bidiagonal, Reduction, Reflectors, Tridiagonal
 from anygpu.lang.arguments import Divisor, Parameter
 from anygpu.lang.dtypes import int32
@@ -64,7 +64,7 @@ def tridiagonal_values(builder: Builder, diagonal: Matrix, couplings: Matrix, va
     matrices, size = (each.by_columns() for each in (values, diagonal, couplings)), diagonal.rows
     arguments = width, *matrices, Parameter(size), Parameter(size - values.rows)
     shape = values.batch, -(-values.rows // width)
-    builder.for_each(shape, 1024 * size, secular.bisect_values, *arguments, writes=[values])
+    builder.for_each(shape, 1024 * size, sturm.bisect_values, *arguments, writes=[values])
 
 
 def tridiagonal_vectors(builder: Builder, diagonal: Matrix, couplings: Matrix, values: Matrix, vectors: Matrix) -> None:
@@ -85,7 +85,7 @@ def tridiagonal_vectors(builder: Builder, diagonal: Matrix, couplings: Matrix, v
         sorted_values, skipped = values.by_columns(), Parameter(widest - merged.columns)
         arguments = level, sorted_values, q.by_columns(), joins
         builder.for_each((batch, 1 << depth), 256 * widest, secular.deflate, *arguments, writes=[numbers, integers])
-        builder.for_each(each_slot, 128 * widest, secular.find_roots, level, writes=[numbers])
+        builder.for_each(each_slot, 32 * widest + 1024, secular.find_roots, level, writes=[numbers])
         builder.for_each(each_slot, 16 * widest, secular.find_exact_weights, level, writes=[numbers])
         builder.for_each(
             each_slot, 64 * widest, secular.form_vectors, level, sorted_values, u.strided(), skipped, writes=[values, u]

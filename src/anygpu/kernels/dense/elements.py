@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from anygpu.lang.control import Variable
-from anygpu.lang.dtypes import DType
+from anygpu.lang.dtypes import DType, int32, int64
 from anygpu.lang.values import Operand, Value, call, literal, multiply_add, where
 
 
@@ -17,6 +17,18 @@ def limits(dtype: DType) -> tuple[float, float]:
     """The distance from one to the next number, and the smallest normal number."""
     facts = np.finfo(dtype.name)
     return float(facts.eps), float(facts.tiny)
+
+
+def ordinals_of(dtype: DType) -> DType:
+    """The integers whose order is that of the positive floats with the same bits."""
+    return int32 if dtype.size == 4 else int64
+
+
+def power_of_two(largest: Value) -> Value:
+    """The one just below a magnitude, as far as it and its reciprocal are normal numbers."""
+    ordinals, tiny = ordinals_of(largest.dtype), limits(largest.dtype)[1]
+    exponent = largest.view(ordinals) & literal(float("inf"), largest.dtype).view(ordinals)
+    return call("clamp", exponent.view(largest.dtype), tiny, 1 / tiny)
 
 
 def absolute(value: Value) -> Value:

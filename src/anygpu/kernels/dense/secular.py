@@ -13,12 +13,13 @@ import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
-from anygpu.kernels.dense.elements import Running, absolute, limits
+from anygpu.kernels.dense.elements import Element, Running, absolute, limits, ordinals_of
 from anygpu.kernels.dense.matrices import Matrices, Rows
 from anygpu.kernels.dense.team import Team, for_each_item
 from anygpu.lang.control import Variable, loop, otherwise, when
-from anygpu.lang.dtypes import DType, int32, int64
-from anygpu.lang.values import Value, as_value, call, fold_lanes, lane_numbers, literal, maximum, minimum, where
+from anygpu.lang.dtypes import int32, int64
+from anygpu.lang.jumps import escapable
+from anygpu.lang.values import Value, as_value, call, fold_lanes, literal, maximum, minimum, where
 
 # The columns of a level's numbers. Slots are sorted poles, and after them the deflated eigenvalues.
 _POLE, _WEIGHT, _COSINE, _SINE, _RHO, _ORIGIN, _GAP, _EXACT_WEIGHT, _VALUE, NUMBERS = range(10)
@@ -26,11 +27,8 @@ _POLE, _WEIGHT, _COSINE, _SINE, _RHO, _ORIGIN, _GAP, _EXACT_WEIGHT, _VALUE, NUMB
 _SOURCE, _PARTNER, _POLES, INTEGERS = range(4)
 #: A merge with a smaller norm is treated as having this one, so that no distance to a pole underflows.
 _SMALLEST_NORM = 2.0**-30
-
-
-def _ordinals(dtype: DType) -> DType:
-    """The integers whose order is that of the positive floats with the same bits."""
-    return int32 if dtype.size == 4 else int64
+#: After this many steps towards a root, every other one bisects.
+_FREE_STEPS = 8
 
 
 def _fold(
@@ -138,37 +136,74 @@ def deflate(batch: Value, merge: Value, level: Level, values: Matrices, q: Matri
     integers.put(start, _POLES, free.get())
 
 
+def _better_distance(value: Value, near: Value, far: Value, distance: Value, width: Value) -> Value:
+    """The root of c - near / x + far / (width - x), which has this `value` at `distance`."""
+    near, far, fraction = near / width, far / width, distance / width
+    constant = value + near / fraction - far / (1 - fraction)
+    linear = constant + near + far
+    root = call("sqrt", absolute(linear * linear - 4 * constant * near))
+    return width * where(linear > 0, 2 * near / (linear + root), (linear - root) / (2 * constant))
+
+
+def _find_root(level: Level, j: Value, start: Value, end: Value) -> tuple[Value, Value]:
+    """The nearer pole, and the way from there to the root.
+
+    Each step fits one pole on either side, as in Li's middle way. Bisecting the distance's bits makes the end certain.
+    """
+    numbers, dtype = level.numbers, level.numbers.dtype
+    rho, pole, following = numbers.get(start, _RHO), numbers.get(j, _POLE), numbers.get(minimum(j + 1, end - 1), _POLE)
+    width, epsilon = where(j + 1 < end, following - pole, 4 * rho), limits(dtype)[0]
+    is_high, distance = Variable(False, "is_high"), Variable(width * 0.5, "distance")
+    low, high = Variable(literal(0, dtype), "low"), Variable(distance.get(), "high")
+
+    def side(first: Value, stop: Value, origin: Value, gap: Value, reach: Value) -> list[Value]:
+        """Those poles' sum, and the weight that one pole, `reach` away, would need for the same slope."""
+        sums = level.team.sums(numbers.zero, 2)
+        for rows in level.team.share(first, stop):
+            weight = Element(numbers.get(rows, _WEIGHT))
+            ratio = Element(rows.masked(weight.real / level.distance(rows, origin, gap)))
+            sums[0].add_product(weight, ratio)
+            sums[1].add_product(ratio * reach, ratio * reach)
+        return [rho * total.real for total in level.team.totals(sums)]
+
+    with escapable() as found:
+        for step in loop(0, _FREE_STEPS + 16 * dtype.size, name="step", unroll=1):
+            now, was_high = distance.get(), is_high.get()
+            origin, gap = where(was_high, following, pole), where(was_high, -now, now)
+            below, below_weight = side(start, j + 1, origin, gap, where(was_high, width - now, now))
+            above, above_weight = side(j + 1, end, origin, gap, where(was_high, now, width - now))
+            value = 1 + below + above
+            with when(absolute(value) <= epsilon * (1 + above - below)):
+                found()
+            # The first step is halfway between the poles, and tells which is nearer.
+            is_high.set(was_high | (step.equals(0) & (j + 1 < end) & (value < 0)))
+            rising = where(is_high.get(), -value, value)
+            high.set(where(rising >= 0, now, high.get()))
+            low.set(where(rising >= 0, low.get(), now))
+            near, far = (
+                where(is_high.get(), above_weight, below_weight),
+                where(is_high.get(), below_weight, above_weight),
+            )
+            fitted = _better_distance(rising, near, far, now, width)
+            halfway = call("hadd", *(each.get().view(ordinals_of(dtype)) for each in (low, high))).view(dtype)
+            with when((absolute(fitted - now) <= epsilon * now) | halfway.equals(low.get())):
+                found()
+            trusts = (low.get() < fitted) & (fitted < high.get()) & ((step < _FREE_STEPS) | (step & 1).equals(0))
+            distance.set(where(trusts, fitted, halfway))
+    return where(is_high.get(), following, pole), where(is_high.get(), -distance.get(), distance.get())
+
+
 @for_each_item
 def find_roots(batch: Value, j: Value, level: Level) -> None:
-    """Each root is kept as its distance from the nearer pole. Bisecting that distance's bits finds all its digits."""
     own = level.of(batch)
     numbers, start = own.numbers, own.bounds_around(j)[0]
-    end, rho, pole = own.integers.get(start, _POLES), numbers.get(start, _RHO), numbers.get(j, _POLE)
-
-    def secular(origin: Value, gap: Value) -> Value:
-        def term(rows: Rows) -> Value:
-            weight = numbers.get(rows, _WEIGHT)
-            return weight * weight / own.distance(rows, origin, gap)
-
-        return 1 + rho * own.sum(start, end, term)
-
+    end = own.integers.get(start, _POLES)
     with when(j < end):
-        following = numbers.get(minimum(j + 1, end - 1), _POLE)
-        reach = where(j + 1 < end, (following - pole) * 0.5, 2 * rho)
-        is_high = (j + 1 < end) & (secular(pole, reach) < 0)
-        origin, sign = where(is_high, following, pole), where(is_high, literal(-1, rho.dtype), 1)
-        high = Variable(reach.view(_ordinals(rho.dtype)))
-        low = Variable(literal(0, high.dtype))
-        for _ in loop(1, 8 * rho.dtype.size, unroll=1):
-            halfway = call("hadd", low.get(), high.get())
-            is_beyond = sign * secular(origin, sign * halfway.view(rho.dtype)) >= 0
-            high.set(where(is_beyond, halfway, high.get()))
-            low.set(where(is_beyond, low.get(), halfway))
-        gap = sign * high.get().view(rho.dtype)
+        origin, gap = _find_root(own, j, start, end)
         for column, number in ((_ORIGIN, origin), (_GAP, gap), (_VALUE, origin + gap)):
             numbers.put(j, column, number)
     with otherwise():
-        numbers.put(j, _VALUE, pole)
+        numbers.put(j, _VALUE, numbers.get(j, _POLE))
 
 
 @for_each_item
@@ -236,47 +271,3 @@ def multiply_halves(
         for k in loop(first, last, name="k"):
             total.add_product(halves.load(i, k - first), vectors.load(k, column))
         merged.of(batch).store(i, column, total.get())
-
-
-@for_each_item
-def bisect_values(
-    batch: Value,
-    task: Value,
-    width: int,
-    values: Matrices,
-    diagonal: Matrices,
-    couplings: Matrices,
-    size: Value,
-    skipped: Value,
-) -> None:
-    """Eigenvalues alone, by Sturm's count of those up to a point. Each task finds `width` neighbours."""
-    dtype, ordinals = values.dtype, _ordinals(values.dtype)
-    tiny = limits(dtype)[1]
-
-    def number(ordinal: Value) -> Value:
-        return where(ordinal < 0, -(-ordinal).view(dtype), ordinal.view(dtype))
-
-    own, joins, bound = (
-        diagonal.of(batch),
-        couplings.of(batch),
-        literal(2.0**60, dtype).view(ordinals).spread(width),
-    )
-    low, high = Variable(-bound), Variable(bound)
-    for _ in loop(0, 8 * dtype.size, unroll=1):
-        halfway = call("hadd", low.get(), high.get())
-        point, pivot, count = (
-            number(halfway),
-            Variable(literal(1, dtype, width)),
-            Variable(literal(0, int32, width)),
-        )
-        for i in loop(0, size, unroll=1):
-            coupling = joins.get(i)
-            exact = (own.get(i) - point) - coupling * coupling / pivot.get()
-            pivot.set(where(absolute(exact) < tiny, -tiny, exact))
-            count.set(count.get() + (exact < tiny).to(int32))
-        is_beyond = count.get() > skipped + task * width + lane_numbers(width)
-        high.set(where(is_beyond, halfway, high.get()))
-        low.set(where(is_beyond, low.get(), halfway))
-    found = number(high.get())
-    rows = Rows(task * width, width, size - skipped - task * width)
-    values.of(batch).put(rows, 0, where(absolute(found) <= tiny, 0, found))

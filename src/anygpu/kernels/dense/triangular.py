@@ -12,9 +12,9 @@ from typing import NamedTuple
 from anygpu.kernels.dense.elements import Element, Running
 from anygpu.kernels.dense.matrices import Matrices, Rows
 from anygpu.kernels.dense.team import Team
+from anygpu.kernels.dense.transfer import move_tile
 from anygpu.lang.arguments import Divisor
-from anygpu.lang.control import Variable, barrier, group_id, loop, otherwise, thread_id, when
-from anygpu.lang.streams.packed import transposed
+from anygpu.lang.control import Variable, barrier, group_id, loop, thread_id, when
 from anygpu.lang.values import Value, as_value, call, minimum, where
 
 #: A GPU's workgroup is a square of this many right-hand sides by this many rows.
@@ -82,33 +82,6 @@ def substitute_in_local_memory(system: System, most_rows: int) -> None:
         barrier()
 
 
-def _exchange(team: Team, block: Matrices, sides: Matrices, count: Value, size: Value, *, inward: bool) -> None:
-    """Copy between `sides` and `block`, which has a row for each of its columns."""
-
-    def ordered(near: Matrices, far: Matrices) -> tuple[Matrices, Matrices]:
-        return (near, far) if inward else (far, near)
-
-    with when(as_value(sides.column_step).equals(sides.parts)):
-        team.copy(*ordered(block, sides.T._replace(row_step=sides.parts)), count, size)
-    with otherwise():
-        width, step = team.width, as_value(sides.row_step)
-        turns = (step.equals(1) | step.equals(-1)) & (sides.parts == 1)
-        whole_count, whole_size = (where(turns, each & -width, 0) for each in (count, size))
-        for side in loop(0, whole_count, width) if sides.parts == 1 else ():
-            for i in loop(0, whole_size, width):
-                # Under a negative step, a vector starts at the last of its rows and runs through them backwards.
-                start, direction = where(step < 0, i + (width - 1), i), step.to(i.dtype)
-                far = [sides.at(start, side + lane).pointer for lane in range(width)]
-                near = [block.at(side, start + lane * direction).pointer for lane in range(width)]
-                targets, sources = (near, far) if inward else (far, near)
-                for target, line in zip(targets, transposed([each.load(0, width) for each in sources]), strict=True):
-                    target.store(0, line)
-        target_matrix, source_matrix = ordered(block, sides.T)
-        for side in loop(0, count):
-            for i in loop(where(side < whole_count, whole_size, 0), size, unroll=1):
-                target_matrix.store(side, i, source_matrix.load(side, i))
-
-
 def substitute_in_registers(system: System, most_rows: int, team: Team) -> None:
     own = system.own_share()
     size, vectors = own.size, REGISTERS // own.sides.parts
@@ -123,7 +96,7 @@ def substitute_in_registers(system: System, most_rows: int, team: Team) -> None:
             rows.store(k, i, own.triangle.load(i, k))
     for first in loop(0, own.side_count, vectors * team.width, name="side"):
         sides, count = own.sides.at(0, first), minimum(own.side_count - first, vectors * team.width)
-        _exchange(team, x, sides, count, size, inward=True)
+        move_tile(team, x, sides.T, count, size, inward=True)
         for i in loop(0, size):
             remainders = [Running(x.load(lane, i)) for lane in lanes]
             for k in loop(0, i, name="k", unroll=1):
@@ -132,7 +105,7 @@ def substitute_in_registers(system: System, most_rows: int, team: Team) -> None:
                     remainder.add_product(factor, x.load(lane, k))
             for lane, remainder in zip(lanes, remainders, strict=True):
                 x.store(lane, i, own.finish(remainder, rows.load(i, i)))
-        _exchange(team, x, sides, count, size, inward=False)
+        move_tile(team, x, sides.T, count, size, inward=False)
 
 
 def cholesky_block(

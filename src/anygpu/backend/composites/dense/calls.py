@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import itertools
+import math
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,16 +15,21 @@ from anygpu.backend import devices, eager, fallback, storage, variants
 from anygpu.backend.library import KERNELS, KEY, Function, aten
 from anygpu.backend.lowerings.table import Unsupported, dtype_of, require
 from anygpu.backend.private.operators import Operator, Packet
+from anygpu.compiler.dense import copies
 from anygpu.compiler.dense.builder import STEP, Builder, Matrix
+from anygpu.compiler.dense.copies import Part
 from anygpu.compiler.expressions import Storage
 from anygpu.compiler.graph import Graph
+from anygpu.compiler.index import dense_strides
 from anygpu.compiler.plan import Plan, PlanCache
 from anygpu.runtime.errors import OutOfDeviceMemory
 from anygpu.tuning.dense import Sizes
 
 Tensor = torch.Tensor
 _DTYPES = frozenset({torch.float32, torch.float64, torch.complex64, torch.complex128})
-_PLANS: PlanCache[tuple[Plan, int]] = PlanCache()
+Algorithm = Callable[..., int | None]
+_Routine = Callable[[Sequence[Tensor], list[Any]], None]
+_ROUTINES: PlanCache[_Routine] = PlanCache()
 
 
 def _into(outputs: Sequence[Tensor], results: Sequence[Tensor]) -> None:
@@ -89,27 +96,27 @@ def sizes_for(a: Tensor) -> Sizes:
 
 
 def empty_by_columns(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
-    return like.new_empty((*shape[:-2], shape[-1], shape[-2]), dtype=dtype).mT
+    order = (*range(len(shape), 2, -1), 1, 2)
+    return torch.empty_strided(shape, dense_strides(shape, order), dtype=dtype or like.dtype, device=like.device)
 
 
-def by_columns(matrix: Tensor, batch: Sequence[int] | None = None) -> Tensor:
+def by_columns(matrix: Tensor, batch: Sequence[int] | None = None, part: Part = "all") -> Tensor:
     """A copy in LAPACK's layout, which is also that of PyTorch's results."""
-    return empty_by_columns(matrix, matrix.shape if batch is None else (*batch, *matrix.shape[-2:])).copy_(matrix)
-
-
-def identity(like: Tensor, shape: Sequence[int]) -> Tensor:
-    result = empty_by_columns(like, shape).zero_()
-    result.diagonal(0, -2, -1).fill_(1)
+    source = matrix if batch is None else matrix.expand(*batch, -1, -1)
+    result = empty_by_columns(matrix, source.shape)
+    run(copies.copy, result, source, part=part)
     return result
 
 
-def lower(matrix: Tensor, diagonal: int = 0) -> Tensor:
-    """Like `tril`, by columns."""
-    return torch.tril(matrix, diagonal, out=empty_by_columns(matrix, matrix.shape))
+def identity(like: Tensor, shape: Sequence[int]) -> Tensor:
+    result = empty_by_columns(like, shape)
+    run(copies.fill_identity, result)
+    return result
 
 
-def upper(matrix: Tensor) -> Tensor:
-    return torch.triu(matrix, out=empty_by_columns(matrix, matrix.shape))
+def new_info(a: Tensor) -> Tensor:
+    """A number for each matrix, which the kernels fill if any run."""
+    return (a.new_empty if a.numel() else a.new_zeros)(a.shape[:-2], dtype=torch.int32)
 
 
 def parts(tensor: Tensor) -> Tensor:
@@ -119,7 +126,7 @@ def parts(tensor: Tensor) -> Tensor:
 
 def mirrored(a: Tensor, hermitian: bool) -> Tensor:
     """Both triangles, from the lower one."""
-    whole = lower(a).add_((a.mH if hermitian else a.mT).triu(1))
+    whole = by_columns(a, part="lower").add_((a.mH if hermitian else a.mT).triu(1))
     if hermitian and a.is_complex():
         whole.diagonal(0, -2, -1).imag.zero_()
     return whole
@@ -137,35 +144,56 @@ def power_of_two(largest: Tensor) -> Tensor:
     return (largest.view(ordinals) & exponent).view(largest.dtype).clamp_(tiny, 1 / tiny)
 
 
-def _plan(algorithm: Callable[..., int | None], tensors: Sequence[Tensor], options: dict[str, Any]) -> tuple[Plan, int]:
-    matrices = []
-    for tensor in tensors:
-        count, address = 1 + tensor.is_complex(), tensor.data_ptr() | 16
-        length = count * storage.span(tensor.shape, tensor.stride())
-        memory = Storage(dtype_of(tensor.dtype.to_real()), length, alignment=address & -address)
-        matrices.append(Matrix(memory, 0, tuple(tensor.shape), tensor.stride(), count, tensor.is_conj()))
+def _matrix(tensor: Tensor, batch_rank: int) -> Matrix | None:
+    """None if the batch is not evenly spaced."""
+    padding = batch_rank + 2 - tensor.ndim
+    *batch, rows, columns = zip((*tensor.shape, *[1] * padding), (*tensor.stride(), *[0] * padding), strict=True)
+    moving = [(extent, stride) for extent, stride in batch if extent > 1] or [(1, 0)]
+    if any(outer[1] != math.prod(inner) for outer, inner in itertools.pairwise(moving)):
+        return None
+    count, address = 1 + tensor.is_complex(), tensor.data_ptr() | 16
+    length = count * storage.span(tensor.shape, tensor.stride())
+    memory = Storage(dtype_of(tensor.dtype.to_real()), length, alignment=address & -address)
+    shape, strides = zip((math.prod(extent for extent, _ in moving), moving[-1][1]), rows, columns, strict=True)
+    return Matrix(memory, 0, shape, strides, count, tensor.is_conj())
+
+
+def _routine(algorithm: Algorithm, tensors: Sequence[Tensor], options: dict[str, Any]) -> _Routine:
+    found = [_matrix(tensor, tensors[0].ndim - 2) for tensor in tensors]
+    matrices = [matrix for matrix in found if matrix]
+    if len(matrices) < len(found):
+        return lambda given, _: run(
+            algorithm,
+            *(each if matrix else each.contiguous() for each, matrix in zip(given, found, strict=True)),
+            **options,
+        )
     device = devices.opened(tensors[0].device)
     builder = Builder(Graph(device.capabilities), matrices[0].storage.dtype, matrices[0].parts)
     builder.graph.origin = algorithm.__name__
-    runs = algorithm(builder, *matrices, **options)
-    return Plan(builder.graph, device, [*(matrix.storage for matrix in matrices), STEP]), runs or 1
+    runs = algorithm(builder, *matrices, **options) or 1
+    plan = Plan(builder.graph, device, [*(matrix.storage for matrix in matrices), STEP])
+
+    def routine(_: Sequence[Tensor], values: list[Any]) -> None:
+        try:
+            for step in range(runs):
+                plan.run([*values, step])
+        except OutOfDeviceMemory as error:
+            raise storage.out_of_memory(error) from None
+
+    return routine
 
 
-def run(algorithm: Callable[..., int | None], *tensors: Tensor, **options: Any) -> None:
-    """All of an algorithm's launches, as one Plan. It gets each tensor as a `Matrix`.
+def run(algorithm: Algorithm, *tensors: Tensor, **options: Any) -> None:
+    """All of an algorithm's launches, as one Plan, unless a tensor is empty.
 
-    The tensors share their batch. Those that it writes must be new, so that they can be viewed with a flat one.
+    The first tensor is a batch of matrices. The others have the same batch, of matrices, columns or numbers. Those
+    that are written must be new, since any other may be replaced by a copy.
     """
-    if not all(tensor.numel() for tensor in tensors):
+    if not all(map(Tensor.numel, tensors)):
         return
-    flat = [each if each.ndim == 3 else each.reshape(-1, *each.shape[-2:]) for each in map(Tensor.resolve_neg, tensors)]
+    resolved = [tensor.resolve_neg() if tensor.is_neg() else tensor for tensor in tensors]
     key: list[Any] = [algorithm, *options.items()]
     values: list[Any] = []
-    eager.describe(flat, key, values, [], False)
+    eager.describe(resolved, key, values, [], False)
     signature = tuple(key)
-    plan, runs = _PLANS.get(signature) or _PLANS.add(signature, _plan(algorithm, flat, options))
-    try:
-        for step in range(runs):
-            plan.run([*values, step])
-    except OutOfDeviceMemory as error:
-        raise storage.out_of_memory(error) from None
+    (_ROUTINES.get(signature) or _ROUTINES.add(signature, _routine(algorithm, resolved, options)))(resolved, values)

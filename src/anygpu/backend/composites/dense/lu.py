@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from anygpu.backend.composites.dense import calls
-from anygpu.backend.composites.dense.calls import Tensor, by_columns, identity, require_matrices, run, serves
+from anygpu.backend.composites.dense.calls import Tensor, by_columns, identity, new_info, require_matrices, run, serves
 from anygpu.backend.composites.dense.triangular import sides_for
 from anygpu.backend.library import aten
 from anygpu.backend.lowerings.table import require
@@ -15,15 +15,15 @@ from anygpu.kernels.dense.elimination import Pivoting
 
 def factor(a: Tensor, pivoting: Pivoting = "rows") -> tuple[Tensor, Tensor, Tensor]:
     require_matrices(a)
-    factors, info = by_columns(a), a.new_zeros(a.shape[:-2], dtype=torch.int32)
+    factors, info = by_columns(a), new_info(a)
     pivots = info.new_empty((*a.shape[:-2], min(a.shape[-2:])))
-    run(lu.lu_factor, factors, pivots[..., None], info[..., None, None], pivoting=pivoting)
+    run(lu.lu_factor, factors, pivots, info, pivoting=pivoting)
     return factors, pivots, info
 
 
 def _solve(factors: Tensor, pivots: Tensor, x: Tensor, left: bool = True, adjoint: bool = False) -> Tensor:
     batch = x.shape[:-2]
-    operands = factors.expand(*batch, -1, -1), pivots.contiguous().expand(*batch, -1)[..., None], x if left else x.mT
+    operands = factors.expand(*batch, -1, -1), pivots.contiguous().expand(*batch, -1), x if left else x.mT
     run(lu.lu_solve, *operands, transposed=left == adjoint, conjugated=adjoint)
     return x
 
@@ -48,7 +48,7 @@ def _factor_ex(a: Tensor, *, pivot: bool = True, check_errors: bool = False) -> 
 
 def _permutation(factors: Tensor, pivots: Tensor) -> Tensor:
     matrix = identity(factors, (*factors.shape[:-1], factors.shape[-2])).mT
-    run(lu.permute, matrix.mT, pivots.contiguous()[..., None])
+    run(lu.permute, matrix.mT, pivots.contiguous())
     return matrix
 
 

@@ -16,36 +16,17 @@ from anygpu.backend.composites.dense.calls import (
     empty_by_columns,
     identity,
     largest_parts,
-    lower,
     parts,
     power_of_two,
     require_matrices,
     run,
     serves,
     sizes_for,
-    upper,
 )
 from anygpu.backend.composites.dense.triangular import solve_in_place
 from anygpu.backend.library import aten
 from anygpu.backend.lowerings.table import require
 from anygpu.compiler.dense import qr
-
-
-def _column_scales(a: Tensor) -> Tensor:
-    return power_of_two(largest_parts(a, [-2]))
-
-
-def _scaled_copy(a: Tensor) -> tuple[Tensor, Tensor]:
-    """Scaling a column by a power of two changes nothing but that column of R."""
-    work, scales = empty_by_columns(a, a.shape), _column_scales(a)
-    torch.div(parts(a), scales, out=parts(work))
-    return work, scales
-
-
-def _unscaled_r(packed: Tensor, scales: Tensor) -> Tensor:
-    r = upper(packed)
-    parts(r).mul_(scales)
-    return r
 
 
 def _split_rows(matrix: Tensor, pieces: Tensor) -> list[tuple[Tensor, Tensor]]:
@@ -58,7 +39,7 @@ def _split_rows(matrix: Tensor, pieces: Tensor) -> list[tuple[Tensor, Tensor]]:
 
 def _factor_pieces(a: Tensor, height: int, signed: bool) -> tuple[Tensor, Tensor]:
     *batch, rows, columns = a.shape
-    shape, scales = (*batch, -(-rows // height), height, columns), _column_scales(a)
+    shape, scales = (*batch, -(-rows // height), height, columns), power_of_two(largest_parts(a, [-2]))
     work, v = empty_by_columns(a, shape), empty_by_columns(a, shape)
     if rows % height:
         work[..., -1, :, :].zero_()
@@ -90,37 +71,33 @@ def explicit(a: Tensor, complete: bool = False, signed: bool = True) -> tuple[Te
         return identity(a, (*batch, rows, kept)), empty_by_columns(a, (*batch, kept, columns))
     if not complete and (height := sizes_for(a).stacked_rows(rows, columns)):
         return _factor_pieces(a, height, signed)
-    (work, scales), q = _scaled_copy(a), identity(a, (*batch, rows, kept))
-    run(qr.qr_with_q, work, q)
-    return q, _unscaled_r(work[..., :kept, :], scales)
+    q, r = empty_by_columns(a, (*batch, rows, kept)), empty_by_columns(a, (*batch, kept, columns))
+    run(qr.qr_explicit, a, r, q)
+    return q, r
 
 
-def _recovered_reflectors(a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _is_stacked(a: Tensor) -> bool:
+    return bool(a.numel() and sizes_for(a).stacked_rows(*a.shape[-2:]))
+
+
+def r_alone(a: Tensor) -> Tensor:
+    if _is_stacked(a):
+        return explicit(a)[1]
+    r = empty_by_columns(a, (*a.shape[:-2], min(a.shape[-2:]), a.shape[-1]))
+    run(qr.qr_explicit, a, r)
+    return r
+
+
+def _recovered_reflectors(a: Tensor) -> tuple[Tensor, Tensor]:
     """The reflectors are the L of Q - S = L · U, where S holds the signs."""
     q, r = explicit(a, signed=False)
     columns = a.shape[-1]
     factors = lu.factor(q[..., :columns, :], "away")[0]
     diagonal = factors.diagonal(0, -2, -1)
+    signs = diagonal.real.sign()
     solve_in_place(factors.mT, q[..., columns:, :].mT, upper=False)
-    q[..., :columns, :] = factors
-    return q, diagonal * diagonal.real.sign(), r.mul_(-diagonal.real.sign()[..., None])
-
-
-def _packed(a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """A matrix with the reflectors below its diagonal, their tau, and R."""
-    steps = min(a.shape[-2:])
-    tau = a.new_empty((*a.shape[:-2], steps))
-    if not a.numel():
-        return by_columns(a), tau, by_columns(a[..., :steps, :])
-    if sizes_for(a).stacked_rows(*a.shape[-2:]):
-        return _recovered_reflectors(a)
-    work, scales = _scaled_copy(a)
-    run(qr.qr_packed, work, tau[..., None])
-    return work, tau, _unscaled_r(work[..., :steps, :], scales)
-
-
-def r_alone(a: Tensor) -> Tensor:
-    return explicit(a)[1] if a.numel() and sizes_for(a).stacked_rows(*a.shape[-2:]) else _packed(a)[2]
+    q[..., :columns, :] = factors.tril(-1) - r * signs[..., None]
+    return q, (diagonal * signs).contiguous()
 
 
 @serves(aten.linalg_qr)
@@ -133,9 +110,10 @@ def _qr(a: Tensor, mode: str = "reduced") -> tuple[Tensor, Tensor]:
 @serves(aten.geqrf)
 def _geqrf(a: Tensor) -> tuple[Tensor, Tensor]:
     require_matrices(a)
-    packed, tau, r = _packed(a)
-    top = packed[..., : r.shape[-2], :]
-    torch.add(lower(top, -1), r, out=top)
+    if _is_stacked(a):
+        return _recovered_reflectors(a)
+    packed, tau = empty_by_columns(a, a.shape), a.new_empty((*a.shape[:-2], min(a.shape[-2:])))
+    run(qr.qr_packed, a, packed, tau)
     return packed, tau
 
 
@@ -143,16 +121,14 @@ def _reflectors(packed: Tensor, tau: Tensor) -> tuple[Tensor, Tensor]:
     require_matrices(packed)
     require(tau.dtype == packed.dtype and tau.ndim == packed.ndim - 1 and tau.shape[:-1] == packed.shape[:-2])
     require(tau.shape[-1] <= min(packed.shape[-2:]))
-    v = lower(packed[..., : tau.shape[-1]], -1)
-    v.diagonal(0, -2, -1).fill_(1)
-    return v, tau[..., None]
+    return by_columns(packed[..., : tau.shape[-1]], part="unit lower"), tau
 
 
 @serves(aten.linalg_householder_product)
 def _householder_product(packed: Tensor, tau: Tensor) -> Tensor:
     reflectors = _reflectors(packed, tau)
     require(packed.shape[-2] >= packed.shape[-1])
-    q = identity(packed, packed.shape)
+    q = (empty_by_columns if tau.numel() else identity)(packed, packed.shape)
     run(qr.form_q, *reflectors, q)
     return q
 

@@ -10,7 +10,7 @@ from anygpu.backend.composites.dense.calls import (
     check_errors,
     common_batch,
     identity,
-    lower,
+    new_info,
     require_matrices,
     run,
     serves,
@@ -51,8 +51,8 @@ def _triangular_solve(
 
 def _factor(a: Tensor, upper: bool) -> tuple[Tensor, Tensor]:
     require_matrices(a, square=True)
-    factor, info = lower(a.mH if upper else a), a.new_zeros(a.shape[:-2], dtype=torch.int32)
-    run(triangular.cholesky, factor, info[..., None, None])
+    factor, info = by_columns(a.mH if upper else a, part="lower"), new_info(a)
+    run(triangular.cholesky, factor, info)
     return by_columns(factor.mH) if upper else factor, info
 
 

@@ -1,4 +1,4 @@
-"""Element-wise work between the factorisations' kernels, and products too small for the matmul kernel."""
+"""Products too small for the matmul kernel, and what lets it multiply complex matrices."""
 
 from __future__ import annotations
 
@@ -29,11 +29,6 @@ def small_product(
     with when(accumulates.differs(0)):
         total.set(total.get() + target.load(row, column))
     target.store(row, column, total.get())
-
-
-@for_each_item
-def copy_elements(batch: Value, column: Value, row: Value, target: Matrices, source: Matrices) -> None:
-    target.of(batch).store(row, column, source.of(batch).load(row, column))
 
 
 @for_each_item
