@@ -41,6 +41,12 @@ RULES = [
     Rule("linalg.eigh", _PHASES, canonical=_eigh),
     Rule("linalg.svd", _PHASES, canonical=lambda result, sample: _svd(*result)),
     Rule("svd svd_lowrank pca_lowrank", _PHASES, canonical=_old_svd),
+    Rule(
+        "svd_lowrank",
+        "a sketch of fewer columns than the rank depends on the device's random numbers",
+        where=lambda sample: sample.kwargs["q"] < min(sample.input.shape[-2], sample.args[0].shape[-2]),
+        random=True,
+    ),
     Rule("linalg.eig", "eigenvalues come in no set order", canonical=_eig),
     Rule("linalg.eigvals", "eigenvalues come in no set order", canonical=lambda result, sample: _in_order(result)),
 ]

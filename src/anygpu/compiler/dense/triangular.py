@@ -1,4 +1,4 @@
-"""Triangular systems and the Cholesky factor, by halving until one kernel can take a block."""
+"""Triangular systems, halved until one kernel can take a block, and the Cholesky factor."""
 
 from __future__ import annotations
 
@@ -59,38 +59,22 @@ def solve_triangular(
     solve_triangular(builder, triangle[late, late], sides[late], upper, role, diagonal[late])
 
 
-def _whole_square(builder: Builder) -> int:
-    """Up to this size a Hermitian update computes both triangles, since more launches would cost more."""
-    return 1024 if builder.sizes.on_gpu else 192
-
-
-def _subtract_gram(builder: Builder, c: Matrix, a: Matrix) -> None:
-    """The lower triangle of c - a · aᴴ. Elements near the diagonal change above it too."""
-    if c.rows <= _whole_square(builder):
-        subtract_product(builder, c, a, a.H)
-        return
-    middle = halved(c.rows, builder.sizes.triangle)
-    _subtract_gram(builder, c[:middle, :middle], a[:middle])
-    subtract_product(builder, c[middle:, :middle], a[middle:], a[:middle].H)
-    _subtract_gram(builder, c[middle:, middle:], a[middle:])
-
-
 def cholesky(builder: Builder, a: Matrix, info: Matrix) -> None:
-    """`a` must be zero above its diagonal. `info` gets the order of the first minor that is not positive."""
-    most = builder.sizes.triangle
-    team = Team(64, 1, most + 1) if builder.sizes.on_gpu else builder.sizes.lone
+    """`a` must be zero above its diagonal. `info` gets the order of the first minor that is not positive.
 
-    def factor(start: int, stop: int) -> None:
-        if stop - start <= most:
-            numbers = map(Parameter, (start, stop - start, min(start, _whole_square(builder))))
+    Each block of columns takes its whole update when its turn comes, in one deep product. That spoils the block above
+    its diagonal, which the kernel clears again.
+    """
+    most, block = builder.sizes.triangle, builder.sizes.block
+    team = Team(64, 1, most + 1) if builder.sizes.on_gpu else builder.sizes.lone
+    for start in range(0, a.rows, block):
+        stop = min(start + block, a.rows)
+        subtract_product(builder, a[start:, start:stop], a[start:, :start], a[start:stop, :start].H)
+        for first in range(start, stop, most):
+            last = min(first + most, stop)
+            own, earlier = slice(first, last), slice(start, first)
+            subtract_product(builder, a[first:, own], a[first:, earlier], a[own, earlier].H)
+            numbers = map(Parameter, (first, last - first, first - start))
             arguments = team, most, a.by_columns(), info.by_columns(), *numbers
             builder.launch(triangular.cholesky_block, *arguments, groups=a.batch, size=team.size, writes=[a, info])
-            return
-        middle = start + halved(stop - start, most)
-        factor(start, middle)
-        below = a[middle:stop, start:middle]
-        solve_triangular(builder, a[start:middle, start:middle].conjugate(), below.T, upper=False)
-        _subtract_gram(builder, a[middle:stop, middle:stop], below)
-        factor(middle, stop)
-
-    factor(0, a.rows)
+            solve_triangular(builder, a[own, own].conjugate(), a[last:, own].T, upper=False)
