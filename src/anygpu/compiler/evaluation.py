@@ -152,11 +152,18 @@ class Point:
                 self.inside(0, ()).write([writes[0]._replace(mask=None)], shift)
             return
         values = [self.value(write.value) for write in writes]
-        for write, value in zip(writes, values, strict=True):
+        pending = [
+            (write, value.to(write.access.buffer.dtype.computed_as).spread(self.width))
+            for write, value in zip(writes, values, strict=True)
+        ]
+        while pending:
+            write, value = pending.pop(0)
             access, mask = write.access, as_value(True) if write.mask is None else self.value(write.mask)
-            value = value.to(access.buffer.dtype.computed_as).spread(self.width)
             step, is_regular = self._vector_step(access.address), mask.width == 1 and not self._is_indirect(access)
-            if is_regular and _is(step, 1):
+            if write.alternates and pending:
+                start = self._start(access.address) + shift
+                access.buffer.store_pairs(start, value, pending.pop(0)[1], aligned=access.aligned, count=self.count)
+            elif is_regular and _is(step, 1):
                 with when(mask):
                     start = self._start(access.address) + shift
                     if self.overreads:

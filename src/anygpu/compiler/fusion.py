@@ -48,9 +48,18 @@ class Member(NamedTuple):
         # Loops that only initialise a storage, as those of a concatenation do, write disjoint parts of it.
         stores = [other.store()] if self.loop.overwrites or other.loop.overwrites else []
         return not (
-            any(storage is written and at != address for storage, at in (*other.loads(), *stores))
-            or any(storage is other_written and at != other_address for storage, at in self.loads())
+            any(storage is written and _cross(at, address) for storage, at in (*other.loads(), *stores))
+            or any(storage is other_written and _cross(at, other_address) for storage, at in self.loads())
         )
+
+
+def _cross(first: Affine, second: Affine) -> bool:
+    """Whether one can name, at another turn of the loop, what the other does."""
+    return first != second and not first.alternates_with(second)
+
+
+def _is_other_part(first: Affine, second: Affine) -> bool:
+    return first.constant + 1 == second.constant and first.alternates_with(second)
 
 
 def _is_plain(loop: Loop) -> bool:
@@ -104,7 +113,9 @@ class Fused:
             at for member in self.members for at in member.loads()
         ]
         anchors = dict.fromkeys((at, load.form) for s, at in accesses for load in loop.loads if load.storage is s)
-        for ours, theirs in itertools.islice(anchors, 6):
+        storage, address = loop.store[:2]
+        partners = ((at, address) for s, at in accesses if s is storage and _is_other_part(at, address))
+        for ours, theirs in itertools.islice(itertools.chain(partners, anchors), 6):
             alignment = align((*self.rows, *self.columns), ours, (*loop.rows, *loop.columns), theirs)
             if alignment.shared.issuperset(alignment.refined(self.rows)):
                 yield alignment
@@ -242,13 +253,19 @@ class Hazards:
             self.written[storage] = max(self.written[storage], place)
 
 
+def _of_real_part(step: Step | Handwritten, hazards: Hazards) -> int:
+    """If the step stores imaginary parts, the kernel that has just stored their neighbours."""
+    address = step.store.address if isinstance(step, Loop) else None
+    return hazards.written[step.writes[0]] if address and _is_other_part(address - 1, address) else -1
+
+
 def fuse(steps: Sequence[Step | Handwritten]) -> list[Kernel]:
     kernels: list[Kernel] = []
     hazards = Hazards()
     for step in steps:
         earliest = hazards.latest_conflict(step)
         # The kernel that it must follow, and later ones that read the same memory.
-        places = sorted({earliest, *(hazards.read[storage] for storage in step.reads)})
+        places = sorted({earliest, *(hazards.read[storage] for storage in step.reads), _of_real_part(step, hazards)})
         for place in (place for place in places if place >= max(earliest, 0) and isinstance(step, Loop)):
             kernel = kernels[place]
             assert isinstance(step, Loop)

@@ -76,6 +76,11 @@ class Affine:
             rest, self.constant + sum(self.coefficient(variable) * value for variable, value in values.items())
         )
 
+    def alternates_with(self, other: Affine) -> bool:
+        """Whether one is always even and the other always odd, as the addresses of a complex number's parts are."""
+        steps = (factor for _, factor in (*self.terms, *other.terms))
+        return (self.constant - other.constant) % 2 == 1 and not any(step % 2 for step in steps)
+
     def stays_below(self, limit: int) -> bool:
         """Whether it is certain to be from zero up to `limit`."""
         if self.computed_terms:

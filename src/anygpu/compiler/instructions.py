@@ -6,6 +6,8 @@ Equal work is numbered once, and a load of what the kernel itself stores takes t
 from __future__ import annotations
 
 import functools
+import itertools
+import math
 from collections.abc import Container, Hashable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -58,6 +60,8 @@ class Write(NamedTuple):
     access: Access
     value: int
     mask: int | None
+    #: Whether its lanes alternate in memory with those of the next write. `Access.aligned` then speaks of both.
+    alternates: bool = False
 
 
 class _Number(Term):
@@ -236,4 +240,15 @@ class Flattener:
             else instruction
             for instruction in self._instructions
         )
-        return instructions, tuple(Write(to_access(place), value, mask) for place, value, mask in self._writes)
+
+        def to_write(write: tuple[_Place, int, int | None], following: Any) -> Write:
+            place, value, mask = write
+            (storage, address), access = place, to_access(place)
+            is_pair = following and (*following[0], mask, following[2]) == (storage, address + 1, None, None)
+            if not is_pair or address.computed_terms or {*map(address.coefficient, vector_loops)} != {2}:
+                return Write(access, value, mask)
+            steps = [*map(address.coefficient, (v for v in loops if v not in vector_loops)), address.constant]
+            aligned = on_gpu and math.gcd(storage.alignment // storage.dtype.size, *steps) % max(width, 2) == 0
+            return Write(access._replace(aligned=aligned), value, mask, alternates=True)
+
+        return instructions, tuple(itertools.starmap(to_write, itertools.pairwise([*self._writes, None])))

@@ -5,7 +5,19 @@ from __future__ import annotations
 from anygpu.lang import ir
 from anygpu.lang.control import loop, otherwise, when
 from anygpu.lang.dtypes import DType, bool_, uint8, uint16, uint32
-from anygpu.lang.values import Int, Operand, Value, as_value, decode_half, encode_half, let, minimum, vector, where
+from anygpu.lang.values import (
+    Int,
+    Operand,
+    Value,
+    as_value,
+    decode_half,
+    encode_half,
+    let,
+    maximum,
+    minimum,
+    vector,
+    where,
+)
 
 
 class Pointer(ir.Symbol):
@@ -71,6 +83,20 @@ class Pointer(ir.Symbol):
         lanes.store(0, stored)
         for lane in loop(0, minimum(as_value(count).to(index.dtype), stored.width), name="lane", unroll=1):
             self._store(index + lane * step, lanes[lane], False)
+
+    def store_pairs(
+        self, index: Int, first: Value, second: Value, *, aligned: bool = False, count: Int | None = None
+    ) -> None:
+        """Store two values' lanes in turn: all, or the first `count` of each."""
+        if first.width == 1:
+            self.store(index, vector([first, second]), aligned=aligned)
+            return
+        half = first.width // 2
+        order = [lane + part for lane in range(half) for part in (0, half)]
+        for start in (0, half):
+            pairs = vector([first[start : start + half], second[start : start + half]])[order]
+            left = None if count is None else 2 * (maximum(as_value(count), start) - start)
+            self.store(index + 2 * start, pairs, aligned=aligned, count=left)
 
     def prefetch(self, index: Int) -> None:
         """A hint for CPUs. Any address will do, since nothing is accessed."""

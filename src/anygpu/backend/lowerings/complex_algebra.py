@@ -113,7 +113,8 @@ def _multiply(call: Call, a: Tensor, b: Tensor) -> Tensor:
             return torch.complex(a.real @ b.real - a.imag @ b.imag, a.real @ b.imag + a.imag @ b.real)
         # One real product: each element of b becomes the 2 x 2 matrix that multiplies by it, so a and the result keep
         # their parts side by side.
-        blocks = torch.view_as_real(torch.stack([b, torch.complex(-b.imag, b.real)], -2))
+        is_first_row, b = torch.arange(2, dtype=torch.int32, device="meta")[:, None] == 0, b.unsqueeze(-2)
+        blocks = torch.view_as_real(torch.where(is_first_row, b, torch.complex(-b.imag, b.real)).contiguous())
         product = torch.view_as_real(a.resolve_conj()).flatten(-2) @ blocks.flatten(-2).flatten(-3, -2)
         return torch.view_as_complex(product.view(*call.shape, 2))
 

@@ -1,6 +1,7 @@
 """Convolution and both its gradients, each as views on the one matrix product. Nothing is unfolded in memory.
 
-A transposed convolution is the gradient of a plain one with respect to its input, and is lowered as that.
+A transposed convolution is the gradient of a plain one with respect to its input, and is lowered as that. Those
+with many taps go to `spectral_convolution`.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ import torch
 
 from anygpu.backend.library import aten
 from anygpu.backend.lowerings.products import multiply, store
+from anygpu.backend.lowerings.spectral_convolution import SpectralConvolution
 from anygpu.backend.lowerings.table import Call, lowers, require
 from anygpu.compiler.combines import SUM
 from anygpu.compiler.expressions import Apply, Expr, cast
@@ -158,8 +160,11 @@ def _forward(
     require(x.shape[1] == (weight.shape[0] if transposed else weight.shape[1] * groups))
     require(bias is None or (bias.dtype is x.dtype and bias.shape == result.shape[1:2]))
     require(min(*stride, *dilation) > 0 and min(padding) >= 0 and min(result.shape[2:]) > 0)
+    require(not transposed or all(extra < max(*stride, *dilation) for extra in output_padding))
+    spectral = SpectralConvolution(call.tracer, stride, padding, dilation, groups)
+    if found := (spectral.input if transposed else spectral.output)(*call.meta_args[:3]):
+        return found
     if transposed:
-        require(all(extra < max(*stride, *dilation) for extra in output_padding))
         _Convolution(result, weight, x, stride, padding, dilation, groups).compute_input(bias)
     else:
         _Convolution(x, weight, result, stride, padding, dilation, groups).compute_output(bias)
@@ -179,13 +184,18 @@ def _backward(
     expected = aten.convolution.default(*call.meta_args[1:3], None, *settings[:-1])
     require(gradient.shape == expected.shape and gradient.dtype is x.dtype is weight.dtype)
     geometry = stride, padding, dilation, groups
-    for_input, for_weight = (None if meta is None else call.empty(meta) for meta in call.result[:2])
-    if for_input and transposed:
-        _Convolution(gradient, weight, for_input, *geometry).compute_output()
-    elif for_input:
-        _Convolution(for_input, weight, gradient, *geometry).compute_input()
-    if for_weight:
-        large, small = (gradient, x) if transposed else (x, gradient)
-        _Convolution(large, for_weight, small, *geometry).compute_weight()
+    spectral, metas = SpectralConvolution(call.tracer, *geometry), call.meta_args
+    for_input = (spectral.output if transposed else spectral.input)(metas[0], metas[2]) if wanted[0] else None
+    if wanted[0] and not for_input:
+        for_input = call.empty(call.result[0])
+        if transposed:
+            _Convolution(gradient, weight, for_input, *geometry).compute_output()
+        else:
+            _Convolution(for_input, weight, gradient, *geometry).compute_input()
+    large, small = (0, 1) if transposed else (1, 0)
+    for_weight = spectral.weight(metas[large], metas[small]) if wanted[1] else None
+    if wanted[1] and not for_weight:
+        for_weight = call.empty(call.result[1])
+        _Convolution((gradient, x)[large], for_weight, (gradient, x)[small], *geometry).compute_weight()
     for_bias = call.graph.reduce(SUM, gradient, [0, *range(2, x.rank)], keepdim=False) if wanted[2] else None
     return for_input, for_weight, for_bias

@@ -39,7 +39,7 @@ class _RootPart:
 
 
 @dataclass
-class _Transforms:
+class Transforms:
     """Its methods run inside the tracer, on meta tensors."""
 
     tracer: Any
@@ -89,16 +89,15 @@ class _Transforms:
         roots, mirrors = torch.complex(roots.imag, -roots.real if forward else roots.real), mirrors.conj_physical()
         return (z + mirrors) + roots * (z - mirrors)
 
-    def of_real(self, x: Tensor, scale: float) -> Tensor:
-        """Along the last dimension, as is `to_real`."""
-        (half, is_odd), last = divmod(x.shape[-1], 2), x.ndim - 1
+    def of_real(self, x: Tensor, dim: int, scale: float = 1) -> Tensor:
+        half, is_odd = divmod(x.shape[dim], 2)
         if is_odd:
-            return self.of_complex(x.to(self.dtype.to_complex()), last, True, scale)[..., : half + 1]
-        if (result := self._by_kernels(x, last, "from real", half + 1, True, scale)) is not None:
+            return self.of_complex(x.to(self.dtype.to_complex()), dim, True, scale).narrow(dim, 0, half + 1)
+        if (result := self._by_kernels(x, dim, "from real", half + 1, True, scale)) is not None:
             return result
-        z = self.of_complex(self._paired(x), last, True, scale / 2)
+        z = self.of_complex(self._paired(x.movedim(dim, -1)), x.ndim - 1, True, scale / 2)
         z = torch.cat([z, z[..., :1]], -1)
-        return self._untangled(z, z.flip(-1), half, True)
+        return self._untangled(z, z.flip(-1), half, True).movedim(-1, dim)
 
     def _paired(self, x: Tensor) -> Tensor:
         is_aligned = x.stride(-1) == 1 and not any(step % 2 for step in (x.storage_offset(), *x.stride()[:-1]))
@@ -106,6 +105,7 @@ class _Transforms:
         return torch.view_as_complex(x.unflatten(-1, (-1, 2)))
 
     def to_real(self, z: Tensor, length: int, scale: float) -> Tensor:
+        """Along the last dimension."""
         (half, is_odd), last = divmod(length, 2), z.ndim - 1
         z = z[..., : half + 1]
         if not is_odd and (result := self._by_kernels(z, last, "to real", length, False, scale)) is not None:
@@ -145,7 +145,7 @@ def _scale(lengths: Sequence[int], normalization: int) -> float:
     return math.prod(lengths) ** (-normalization / 2)
 
 
-def _along_the_last(transforms: _Transforms, z: Tensor, dims: range, forward: bool, normalization: int) -> Tensor:
+def _along_the_last(transforms: Transforms, z: Tensor, dims: range, forward: bool, normalization: int) -> Tensor:
     for dim in reversed(dims):
         z = transforms.of_complex(z, dim, forward, _scale([z.shape[dim]], normalization))
     return z.contiguous()
@@ -157,7 +157,7 @@ def _complex(tracer: Any, z: Tensor, dims: Sequence[int], normalization: int, fo
     if not dims:
         return z.clone()
     z, back = _arranged(z, dims, keeps_last=False)
-    transforms = _Transforms(tracer, z.dtype.to_real())
+    transforms = Transforms(tracer, z.dtype.to_real())
     return _along_the_last(transforms, z, range(z.ndim - len(dims), z.ndim), forward, normalization).permute(back)
 
 
@@ -167,8 +167,8 @@ def _from_real(tracer: Any, x: Tensor, dims: Sequence[int], normalization: int, 
     if not onesided:
         return _complex(tracer, x.to(x.dtype.to_complex()), dims, normalization, True)
     x, back = _arranged(x, dims, keeps_last=True)
-    transforms = _Transforms(tracer, x.dtype)
-    z = transforms.of_real(x, _scale(x.shape[-1:], normalization))
+    transforms = Transforms(tracer, x.dtype)
+    z = transforms.of_real(x, x.ndim - 1, _scale(x.shape[-1:], normalization))
     return _along_the_last(transforms, z, range(z.ndim - len(dims), z.ndim - 1), True, normalization).permute(back)
 
 
@@ -176,7 +176,7 @@ def _from_real(tracer: Any, x: Tensor, dims: Sequence[int], normalization: int, 
 def _to_real(tracer: Any, z: Tensor, dims: Sequence[int], normalization: int, length: int) -> Tensor:
     require(z.is_complex() and dims and 0 < length < 2 * z.shape[dims[-1]])
     z, back = _arranged(z, dims, keeps_last=True)
-    transforms = _Transforms(tracer, z.dtype.to_real())
+    transforms = Transforms(tracer, z.dtype.to_real())
     if len(dims) > 1:
         z = _along_the_last(transforms, z, range(z.ndim - len(dims), z.ndim - 1), False, normalization)
     return transforms.to_real(z, length, _scale([length], normalization)).contiguous().permute(back)

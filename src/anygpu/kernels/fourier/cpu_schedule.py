@@ -15,7 +15,7 @@ from anygpu.lang.complex_numbers import Complex
 from anygpu.lang.control import Variable, group_id, loop, otherwise, when
 from anygpu.lang.dtypes import DType, int32
 from anygpu.lang.memory import Pointer, array
-from anygpu.lang.values import Int, Value, as_value, lane_numbers, literal, minimum, vector, where
+from anygpu.lang.values import Int, Value, as_value, lane_numbers, literal, minimum, vector
 
 #: How many elements ahead a line that runs across memory is asked for.
 _PREFETCH_ELEMENTS = 16
@@ -56,12 +56,6 @@ class _Work(NamedTuple):
             self.cells.store((2 * index + part) * self.lanes, value.spread(self.lanes), aligned=True)
 
 
-def _interleaved(z: Number) -> tuple[Value, Value]:
-    lanes, both = z.real.width, vector([*z])
-    order = [lane + part * lanes for lane in range(lanes) for part in range(2)]
-    return both[order[:lanes]], both[order[lanes:]]
-
-
 def _transposed(rows: Sequence[Value]) -> list[Value]:
     """In rounds that each swap the corners of 2 x 2 blocks, which vector units do in single instructions."""
     rows, size = list(rows), len(rows)
@@ -76,8 +70,7 @@ def _transposed(rows: Sequence[Value]) -> list[Value]:
 def _roots(circle: Circle, count: Value, schedule: Schedule) -> _Work:
     table = _Work.of(circle.dtype, schedule.room + schedule.lanes, 1, "roots")
     for start in loop(0, count, schedule.lanes):
-        for half, value in enumerate(_interleaved(circle.root(start + lane_numbers(schedule.lanes)))):
-            table.cells.store(2 * start + half * schedule.lanes, value)
+        table.cells.store_pairs(2 * start, *circle.root(start + lane_numbers(schedule.lanes)))
     return table
 
 
@@ -182,9 +175,7 @@ class _Vector(NamedTuple):
             first.prefetch(self._offset(k + _PREFETCH_ELEMENTS) + (2 * lanes - 1))
             first.prefetch(self._offset(k + _PREFETCH_ELEMENTS))
             if (side.line_steps[-1], side.gap) == (2, 1):
-                for half, value in enumerate(_interleaved(z)):
-                    reals = 2 * self.live - half * lanes
-                    first.store(at + half * lanes, value, count=where(reals > 0, reals, 0))
+                first.store_pairs(at, *z, count=self.live)
             else:
                 for part, value in zip((at, at + side.gap), z, strict=True):
                     first.store_every(side.line_steps[-1], part, value, self.live)
