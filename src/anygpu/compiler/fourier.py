@@ -27,8 +27,10 @@ from anygpu.compiler.instructions import index_type
 from anygpu.compiler.steps import Handwritten
 from anygpu.kernels.fourier import cpu_schedule, gpu_schedule
 from anygpu.kernels.fourier.butterflies import Circle
+from anygpu.kernels.fourier.cpu_stages import Stages
 from anygpu.kernels.fourier.lines import Kind, Lines, Side, Twist
 from anygpu.lang.arguments import Buffer, Parameter
+from anygpu.lang.capabilities import Capabilities
 from anygpu.lang.dtypes import DType, int32
 from anygpu.lang.kernel import KernelCall
 from anygpu.lang.values import Int
@@ -89,6 +91,11 @@ class _Task(NamedTuple):
     #: Which part of a longer line each is.
     part: Var | None = None
 
+    @property
+    def shape(self) -> tuning.Shape:
+        are_contiguous = self.source.is_contiguous and self.target.is_contiguous and not self.part
+        return tuning.Shape(self.length, volume(self.numbers), are_contiguous, self.source.storage.dtype)
+
     def loops(self) -> list[tuple[Var, int]]:
         """The digits of a line's number. Lanes follow the last, so it should lead to neighbours in memory."""
         forms = [self.source.start, self.target.start, Affine.of(self.part) if self.part else Affine()]
@@ -104,49 +111,60 @@ class _Task(NamedTuple):
         return [*(others or [(Var(1), 1)]), best]
 
 
-def _launch(graph: Graph, task: _Task) -> None:
-    capabilities, dtype, length = graph.capabilities, task.source.storage.dtype, task.length
-    on_gpu, lanes = capabilities.parallel_groups, tuning.cpu_lanes(length, dtype, capabilities)
+def _described(task: _Task, bundle: int, on_gpu: bool) -> tuple[Lines, list[int]]:
+    """Also the extents of the digits."""
+    dtype, index = task.source.storage.dtype, index_type(max(task.source.storage.length, task.target.storage.length))
     digits, (*outer, last) = zip(*task.loops(), strict=True)
-    extents = [*outer, last if on_gpu else -(-last // lanes)]
-    count, size = math.prod(extents), length * volume(task.numbers)
-    index = index_type(max(task.source.storage.length, task.target.storage.length))
-    twist = task.part and Twist(
-        Circle.of(length * task.part.extent, dtype).at_launch(index), tuple(int(each is task.part) for each in digits)
-    )
+    twist = None
+    if task.part:
+        circle = Circle.of(task.length * task.part.extent, dtype).at_launch(index)
+        twist = Twist(circle, tuple(int(each is task.part) for each in digits))
     lines = Lines(
         kind=task.kind,
         source=task.source.side(digits, index, on_gpu),
         target=task.target.side(digits, index, on_gpu),
-        numbers=Axis.of(extents, index),
+        numbers=Axis.of([*outer, -(-last // bundle)], index),
         sign=Parameter(task.signs[0], dtype, "sign"),
         scales=(Parameter(task.scale, dtype, "scale"), Parameter(task.scale * task.signs[1], dtype, "scale")),
         twist=twist,
     )
-    if on_gpu:
-        teams = tuning.on_gpu(length, task.source.is_contiguous and task.target.is_contiguous, dtype, capabilities)
-        launch = -(-count // teams.teams), teams.teams * teams.team_size
-        call = KernelCall(gpu_schedule.fourier_in_local_memory, (lines, teams), *launch)
-    else:
-        share = -(-count // max(1, min(size // _CPU_GRAIN, 4 * capabilities.compute_units)))
-        circles = [Circle.of(order, dtype).at_launch(int32) for order in (length, 2 * length)]
-        vectors = cpu_schedule.Schedule(
-            lanes=lanes,
-            room=tuning.room(dtype, capabilities),
-            length=Parameter(length, name="length"),
-            stages=tuple((radix, Parameter(stages, name="stages")) for radix, stages in tuning.cpu_stages(length)),
-            circles=(circles[0], circles[1]),
-            last_extent=Parameter(last, index, "extent"),
-            share=Parameter(share, index, "share"),
-        )
-        call = KernelCall(cpu_schedule.fourier_on_vectors, (lines, vectors), -(-count // share), 1)
-    graph.steps.append(Handwritten(call, (task.target.storage,), int(5 * size * math.log2(length)), (graph.origin,)))
+    return lines, [*outer, last]
+
+
+def _on_gpu(task: _Task, capabilities: Capabilities) -> KernelCall:
+    schedule = tuning.on_gpu(task.shape, capabilities)
+    arguments, groups = (_described(task, 1, True)[0], schedule), -(-task.shape.lines // schedule.teams)
+    return KernelCall(gpu_schedule.fourier_in_local_memory, arguments, groups, schedule.teams * schedule.team_size)
+
+
+def _on_cpu(task: _Task, capabilities: Capabilities) -> KernelCall:
+    shape, (length, count, _, dtype) = task.shape, task.shape
+    lanes, in_parts = tuning.cpu_lanes(length, dtype, capabilities), tuning.goes_in_parts(shape, capabilities)
+    bundle = 1 if in_parts else tuning.cpu_bundle(shape, capabilities)
+    lines, (*outer, last) = _described(task, bundle, False)
+    bundles, staged = math.prod(outer) * -(-last // bundle), length // lanes if in_parts else length
+    share = -(-bundles // max(1, min(length * count // _CPU_GRAIN, 4 * capabilities.compute_units)))
+
+    def circle(order: int) -> Circle:
+        return Circle.of(order, dtype).at_launch(int32)
+
+    counts = tuple((radix, Parameter(stages, name="stages")) for radix, stages in tuning.cpu_stages(staged))
+    stages = Stages(lanes, tuning.room(dtype, capabilities), Parameter(staged, name="length"), circle(staged), counts)
+    numbers = (Parameter(number, lines.numbers.size.dtype) for number in (bundle, last, share))
+    schedule = cpu_schedule.Schedule(stages, (circle(length), circle(2 * length)), *numbers)
+    kernel = cpu_schedule.fourier_in_parts if in_parts else cpu_schedule.fourier_in_bundles
+    return KernelCall(kernel, (lines, schedule), -(-bundles // share), 1)
+
+
+def _launch(graph: Graph, task: _Task) -> None:
+    call = (_on_gpu if graph.capabilities.parallel_groups else _on_cpu)(task, graph.capabilities)
+    operations = int(5 * task.shape.lines * task.length * math.log2(task.length))
+    graph.steps.append(Handwritten(call, (task.target.storage,), operations, (graph.origin,)))
 
 
 def _add(graph: Graph, task: _Task) -> bool:
     source, target, dtype = task.source, task.target, task.source.storage.dtype
-    are_contiguous = source.is_contiguous and target.is_contiguous
-    first = tuning.first_factor(task.length, volume(task.numbers), are_contiguous, dtype, graph.capabilities)
+    first = tuning.first_factor(task.shape, graph.capabilities)
     if first == task.length:
         _launch(graph, task)
         return True

@@ -6,6 +6,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from anygpu.kernels.fourier import gpu_schedule
 from anygpu.lang.capabilities import Capabilities
@@ -18,6 +19,16 @@ _FEWEST_NEIGHBOURS, _ENOUGH_NEIGHBOURS = 4, 16
 _GROUP_SIZE = 256
 #: A CPU's lines should stay in its second-level cache.
 _CACHE_BYTES = 1 << 19
+_SHORTEST_IN_PARTS = 256
+_MOST_VECTORS = 8
+
+
+class Shape(NamedTuple):
+    length: int
+    lines: int
+    #: Whether both the sources and the targets run along memory.
+    are_contiguous: bool
+    dtype: DType
 
 
 def _multiplicity(factor: int, number: int) -> int:
@@ -61,13 +72,29 @@ def room(dtype: DType, capabilities: Capabilities) -> int:
     return min(register_bytes // 2, capabilities.local_bytes * 7 // 8) // dtype.size
 
 
-def first_factor(length: int, lines: int, is_contiguous: bool, dtype: DType, capabilities: Capabilities) -> int:
-    """The length of the first launch's lines. Where that is less than `length`, further launches do the rest."""
+def goes_in_parts(shape: Shape, capabilities: Capabilities) -> bool:
+    """Whether a CPU gives its lanes the parts of one line, which then take no more of its caches than that line."""
+    lanes = cpu_lanes(shape.length, shape.dtype, capabilities)
+    fits = lanes * lanes <= shape.length <= lanes * room(shape.dtype, capabilities) and shape.length % (2 * lanes) == 0
+    return shape.are_contiguous and fits and (shape.length >= _SHORTEST_IN_PARTS or shape.lines < lanes)
+
+
+def cpu_bundle(shape: Shape, capabilities: Capabilities) -> int:
+    """How many lines a CPU's work-item takes at once."""
+    lanes, fitting = cpu_lanes(shape.length, shape.dtype, capabilities), room(shape.dtype, capabilities) // 2
+    return lanes * (1 if shape.are_contiguous else max(1, min(_MOST_VECTORS, fitting // shape.length)))
+
+
+def first_factor(shape: Shape, capabilities: Capabilities) -> int:
+    """The length of the first launch's lines. Where that is not the whole, further launches do the rest."""
+    length, lines, is_contiguous, dtype = shape
     whole = part = room(dtype, capabilities)
     if capabilities.parallel_groups:
         whole, part = whole // (1 if is_contiguous else _FEWEST_NEIGHBOURS), whole // (2 * _FEWEST_NEIGHBOURS)
+    elif goes_in_parts(shape, capabilities):
+        whole = length
     elif lines < 4:
-        # The parts of one line fill the lanes.
+        # As many short lines, they fill the lanes.
         whole = 1024
     if length <= whole:
         return length
@@ -86,7 +113,8 @@ def _radices(length: int, largest: int) -> tuple[int, ...]:
     return min(options, key=lambda radices: (len(radices), sum(radices)))
 
 
-def on_gpu(length: int, are_contiguous: bool, dtype: DType, capabilities: Capabilities) -> gpu_schedule.Schedule:
+def on_gpu(shape: Shape, capabilities: Capabilities) -> gpu_schedule.Schedule:
+    length, _, are_contiguous, dtype = shape
     most = min(capabilities.group_size, 512)
     radices = _radices(length, 32 if length > 4096 and dtype.size == 4 else 16)
     butterflies = length // radices[0]

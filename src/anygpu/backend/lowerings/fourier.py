@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from anygpu.backend.library import Function, aten
 from anygpu.backend.lowerings.table import EXPANSIONS, dtype_of, require
 from anygpu.backend.private.operators import Operator, Packet
 from anygpu.compiler import fourier
+from anygpu.compiler.expressions import Storage
 from anygpu.compiler.graph import EXPENSIVE
 from anygpu.kernels.fourier.butterflies import Circle
 from anygpu.kernels.fourier.lines import Kind
@@ -44,6 +45,8 @@ class Transforms:
 
     tracer: Any
     dtype: torch.dtype
+    #: Results of kernels. Each is used once, so a further transform may overwrite it.
+    _spare: set[Storage] = field(default_factory=set)
 
     def _roots(self, steps: Tensor, order: int) -> Tensor:
         graph, dtype, node = self.tracer.graph, dtype_of(self.dtype), self.tracer.read(steps)
@@ -57,11 +60,16 @@ class Transforms:
         """`length` is the result's. Gives None if the kernels do not take such lines."""
         shape = *x.shape[:dim], length, *x.shape[dim + 1 :]
         result = x.new_empty(shape, dtype=self.dtype if kind == "to real" else self.dtype.to_complex())
-        source, reals = (torch.view_as_real(each) if each.is_complex() else each for each in (x, result))
-        target = self.tracer.graph.empty(reals.shape, dtype_of(self.dtype))
+        source = self.tracer.read(torch.view_as_real(x) if x.is_complex() else x)
+        target = self.tracer.graph.empty((*shape, 2) if result.is_complex() else shape, source.dtype)
+        place = source.placement
+        if kind == "complex" and place and place.storage in self._spare and place[1:3] == target.placement[1:3]:
+            target = source
+        if not fourier.transform(source, target, dim, kind, forward=forward, scale=scale):
+            return None
+        self._spare.add(target.placement.storage)
         self.tracer.bind(result, target)
-        is_done = fourier.transform(self.tracer.read(source), target, dim, kind, forward=forward, scale=scale)
-        return result if is_done else None
+        return result
 
     def of_complex(self, z: Tensor, dim: int, forward: bool, scale: float = 1) -> Tensor:
         length = z.shape[dim]

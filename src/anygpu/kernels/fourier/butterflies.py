@@ -69,6 +69,10 @@ def select(condition: Value, if_true: Number, if_false: Number) -> Number:
     return if_true.map(lambda first, second: where(condition, first, second), if_false)
 
 
+def real_if(condition: Value, z: Number) -> Number:
+    return select(condition, Complex(z.real, literal(0, z.real.dtype)), z)
+
+
 def times(z: Number, w: Number) -> Number:
     return Complex(multiply_add(z.real, w.real, -(z.imag * w.imag)), multiply_add(z.real, w.imag, z.imag * w.real))
 
@@ -82,6 +86,18 @@ def turned(z: Number, steps: int, order: int) -> Number:
         return (z + z.over_i()) * math.sqrt(0.5)
     angle = math.pi / 2 * rest / order
     return times(z, Complex(math.cos(angle), -math.sin(angle)).map(lambda x: literal(x, z.real.dtype))) if rest else z
+
+
+def powers(circle: Circle, k: Value, radix: int) -> list[Number]:
+    """The roots k, 2k and on, for all but the first element of a butterfly. Most are a cheap product of two."""
+    group = math.isqrt(radix - 1) + 1
+    roots: dict[int, Number] = {}
+    for j in range(1, radix):
+        if j < group or j % group == 0:
+            roots[j] = (circle.near_root if 8 * j <= radix else circle.root)(k * j)
+        else:
+            roots[j] = times(roots[j - j % group], roots[j % group])
+    return list(roots.values())
 
 
 def _of_odd_prime(x: Sequence[Number]) -> list[Number]:

@@ -1,59 +1,43 @@
-"""Transforms on a CPU. Each lane of a vector has a line of its own, so butterflies need no shuffles.
+"""Transforms on a CPU. A work-item brings lines into its private memory, transforms them there, and writes them out.
 
-A work-item brings a few lines into its private memory, transforms them there in place, and writes them out. The
-length is a parameter: a program serves every length that its radices can make.
+The lanes of its vectors hold either several lines, or the interleaved parts of one.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from anygpu.kernels.fourier.butterflies import Circle, Number, butterfly, times, untangled
+from anygpu.kernels.fourier.butterflies import Circle, Number, butterfly, powers, real_if, times, untangled
+from anygpu.kernels.fourier.cpu_stages import Stages, Work
 from anygpu.kernels.fourier.lines import Lines, Side
 from anygpu.lang.complex_numbers import Complex
-from anygpu.lang.control import Variable, group_id, loop, otherwise, when
-from anygpu.lang.dtypes import DType, int32
-from anygpu.lang.memory import Pointer, array
+from anygpu.lang.control import Variable, group_id, loop
+from anygpu.lang.dtypes import int32, int64
+from anygpu.lang.memory import Pointer
 from anygpu.lang.values import Int, Value, as_value, lane_numbers, literal, minimum, vector
 
-#: How many elements ahead a line that runs across memory is asked for.
-_PREFETCH_ELEMENTS = 16
+#: How many elements ahead lines that run across memory are asked for.
+_PREFETCH_ELEMENTS = 6
+_CACHE_LINE_BYTES = 64
 
 
 class Schedule(NamedTuple):
-    lanes: int
-    #: The longest line that the program has room for.
-    room: int
-    length: Value
-    #: Each radix, and how many stages have it.
-    stages: tuple[tuple[int, Value], ...]
-    #: Of the line's length, and of twice that.
+    stages: Stages
+    #: Of a line's length, and of twice that.
     circles: tuple[Circle, Circle]
-    #: Lanes run along the last digit of the lines' numbers. `Lines.numbers` counts it in vectors, and this in lines.
+    #: A bundle is so many neighbours in the last digit of the lines' numbers, which `Lines.numbers` counts in bundles.
+    bundle: Value
     last_extent: Value
-    #: The vectors of one work-item.
+    #: The bundles of one work-item.
     share: Value
 
-
-class _Work(NamedTuple):
-    """A vector of lines, or with one lane a table."""
-
-    cells: Pointer
-    lanes: int
-
-    @classmethod
-    def of(cls, dtype: DType, length: int, lanes: int, name: str) -> _Work:
-        return cls(array("private", dtype, 2 * lanes * length, name), lanes)
-
-    def __getitem__(self, index: Int) -> Number:
-        return Complex(0, 1).map(
-            lambda part: self.cells.load((2 * index + part) * self.lanes, self.lanes, aligned=True)
-        )
-
-    def __setitem__(self, index: Int, z: Number) -> None:
-        for part, value in enumerate(z):
-            self.cells.store((2 * index + part) * self.lanes, value.spread(self.lanes), aligned=True)
+    def bundles(self, lines: Lines) -> Iterator[list[Value]]:
+        """The digits of each one's first line."""
+        start = group_id().to(self.share.dtype) * self.share
+        for number in loop(start, minimum(start + self.share, lines.numbers.size), name="number", unroll=1):
+            *digits, last = lines.numbers.digits(number)
+            yield [*digits, last * self.bundle]
 
 
 def _transposed(rows: Sequence[Value]) -> list[Value]:
@@ -67,140 +51,184 @@ def _transposed(rows: Sequence[Value]) -> list[Value]:
     return rows
 
 
-def _roots(circle: Circle, count: Value, schedule: Schedule) -> _Work:
-    table = _Work.of(circle.dtype, schedule.room + schedule.lanes, 1, "roots")
-    for start in loop(0, count, schedule.lanes):
-        table.cells.store_pairs(2 * start, *circle.root(start + lane_numbers(schedule.lanes)))
-    return table
+class _Bundle(NamedTuple):
+    """A few vectors of lines. Where lines run across memory, they then use whole stretches of it."""
+
+    lines: Lines
+    digits: Sequence[Value]
+    count: Value
+    work: Work
+    length: Value
+
+    def vectors(self) -> Iterator[tuple[Work, list[Value], Value]]:
+        """Each one's memory, the digits of its first line, and how many of its lanes have a line."""
+        lanes = self.work.lanes
+        for first in loop(0, self.count, lanes, name="first", unroll=1):
+            work = self.work.after(first.to(int32) // lanes * (self.length + 1))
+            yield work, [*self.digits[:-1], self.digits[-1] + first], minimum(self.count - first, lanes)
+
+    def _offsets(self, side: Side, live: Value) -> Value:
+        return minimum(lane_numbers(self.work.lanes, live.dtype), live - 1) * side.line_steps[-1]
+
+    def _squares(self, side: Side, count: Value) -> Iterator[tuple[Work, list[Value], list[Pointer], Value]]:
+        """For lines along memory, which are transposed in square blocks. The last overlaps its neighbour."""
+        half = self.work.lanes // 2
+        for work, digits, live in self.vectors():
+            first, offsets = side.line(digits), self._offsets(side, live)
+            rows = [first + offsets[lane] for lane in range(self.work.lanes)]
+            for start in loop(0, count, half, name="start", unroll=1):
+                yield work, digits, rows, minimum(start, count - half)
+
+    def _across(self, side: Side, count: Value) -> Iterator[tuple[Work, list[Value], Value, Value, Pointer]]:
+        for j in loop(0, count, name="j", unroll=1):
+            for work, digits, live in self.vectors():
+                at = side.line(digits) + j.to(live.dtype) * side.step
+                at.prefetch(side.step * _PREFETCH_ELEMENTS + (2 * work.lanes - 1))
+                yield work, digits, live, j, at
+
+    def read(self, count: Value) -> None:
+        side, lanes, started = self.lines.source, self.work.lanes, self.lines.started
+        if side.is_contiguous:
+            for work, _, rows, start in self._squares(side, count):
+                parts = _transposed([row.load(2 * start, lanes) for row in rows])
+                for j in range(lanes // 2):
+                    work[start + j] = started(Complex(*parts[2 * j : 2 * j + 2]))
+            return
+        for work, _, live, j, at in self._across(side, count):
+            if isinstance(apart := side.line_steps[-1], int):
+                parts = [at.load_every(apart, part, lanes) for part in (0, side.gap)]
+            else:
+                parts = [at.gather(self._offsets(side, live) + part) for part in (0, side.gap)]
+            work[j] = started(Complex(*parts))
+
+    def write(self, count: Value, places: Pointer) -> None:
+        side, lanes = self.lines.target, self.work.lanes
+
+        def result(work: Work, digits: Sequence[Value], k: Value) -> Number:
+            in_each_lane = [*digits[:-1], digits[-1] + lane_numbers(lanes, digits[-1].dtype)]
+            return self.lines.finished(work[places[k]], k, in_each_lane)
+
+        if side.is_contiguous:
+            for work, digits, rows, start in self._squares(side, count):
+                parts = _transposed([part for k in range(lanes // 2) for part in result(work, digits, start + k)])
+                # Backwards, so that the last line's own lane overwrites what the idle ones put there.
+                for lane in reversed(range(lanes)):
+                    rows[lane].store(2 * start, parts[lane])
+            return
+        for work, digits, live, k, at in self._across(side, count):
+            z = result(work, digits, k)
+            if (side.line_steps[-1], side.gap) == (2, 1):
+                at.store_pairs(0, *z, count=live)
+            else:
+                for part, value in zip((0, side.gap), z, strict=True):
+                    at.store_every(side.line_steps[-1], as_value(part, live.dtype), value, live)
 
 
-def _stages(schedule: Schedule) -> Iterator[tuple[int, Value, Value]]:
-    """Each stage's radix, into how many blocks the earlier ones have cut the line, and a butterfly's spacing."""
-    blocks = Variable(1, "blocks")
-    for radix, count in schedule.stages:
-        for _ in loop(0, count, name="stage", unroll=1):
-            yield radix, blocks.get(), schedule.length // (blocks.get() * radix)
-            blocks.set(blocks.get() * radix)
+def _fetcher(lines: Lines, digits: Sequence[Value], count: int) -> Callable[[int], None]:
+    """While butterflies leave the memory idle, asks for these lines' targets and the next lines' sources."""
+    following = [*digits[:-1], digits[-1] + count]
+    starts = [side.line(at) for side, at in ((lines.source, following), (lines.target, digits)) if side.is_contiguous]
+    fetched = Variable(literal(0, int64), "fetched")
+
+    def fetch(radix: int) -> None:
+        # A vector of elements is a cache line, and each meets about three butterflies.
+        for _ in range(-(-radix // 3)):
+            for start in starts:
+                start.prefetch(fetched.get())
+            fetched.set(fetched.get() + _CACHE_LINE_BYTES // lines.sign.dtype.size)
+
+    return fetch
 
 
-def _places(schedule: Schedule) -> Pointer:
-    """Where the stages leave each result: its digits are reversed."""
-    places = array("private", int32, schedule.room + 1 + schedule.lanes, "places")
-    places[0] = 0
-    for radix, blocks, spacing in _stages(schedule):
-        for digit in loop(1, radix, unroll=1):
-            for k in loop(0, blocks, schedule.lanes, unroll=1):
-                places.store(digit * blocks + k, places.load(k, schedule.lanes) + digit * spacing)
-    places[schedule.length] = schedule.length
-    return places
-
-
-def _transform(work: _Work, roots: _Work, schedule: Schedule) -> None:
-    def stage(radix: int, blocks: Value, spacing: Int) -> None:
-        for start in loop(0, schedule.length, spacing * radix, name="start", unroll=1):
-            for j in loop(0, spacing, name="j", unroll=1):
-                places = [start + j + digit * spacing for digit in range(radix)]
-                for digit, z in enumerate(butterfly([work[place] for place in places])):
-                    is_plain = digit == 0 or isinstance(spacing, int)
-                    work[places[digit]] = z if is_plain else times(z, roots[j * blocks * digit])
-
-    for radix, blocks, spacing in _stages(schedule):
-        if radix != schedule.stages[-1][0]:
-            stage(radix, blocks, spacing)
-            continue
-        with when(spacing > 1):
-            stage(radix, blocks, spacing)
-        with otherwise():
-            stage(radix, blocks, 1)
-
-
-def _untangle(work: _Work, roots: _Work, length: Value, places: Pointer | None) -> None:
+def _untangle(work: Work, roots: Work, length: Value, places: Pointer | None) -> None:
     for k in loop(0, (length >> 1) + 1, name="k", unroll=1):
         own, mirror = (k, length - k) if places is None else (places[k], places[length - k])
         work[own], work[mirror] = untangled(work[own], work[mirror], roots[k])
 
 
-class _Vector(NamedTuple):
-    """The lines of one vector, in memory. Lanes from `live` on have none."""
-
-    side: Side
-    first: Pointer
-    lanes: int
-    live: Value
-
-    def _blocks(self, count: Value) -> Iterator[Value]:
-        """The starts of square blocks. The last overlaps its neighbour."""
-        for start in loop(0, count, self.lanes // 2, name="start", unroll=1):
-            yield minimum(start, count - self.lanes // 2)
-
-    def _offset(self, element: Value) -> Value:
-        return element.to(self.live.dtype) * self.side.step
-
-    def _line_offsets(self) -> Value:
-        return minimum(lane_numbers(self.lanes, self.live.dtype), self.live - 1) * self.side.line_steps[-1]
-
-    def read(self, count: Value) -> Iterator[tuple[Value, Number]]:
-        side, first, lanes, offsets = self.side, self.first, self.lanes, self._line_offsets()
-        if side.is_contiguous:
-            lines = [first + offsets[lane] for lane in range(lanes)]
-            for start in self._blocks(count):
-                parts = _transposed([line.load(2 * start, lanes) for line in lines])
-                yield from ((start + j, Complex(*parts[2 * j : 2 * j + 2])) for j in range(lanes // 2))
-            return
-        for j in loop(0, count, name="j", unroll=1):
-            at = self._offset(j)
-            first.prefetch(self._offset(j + _PREFETCH_ELEMENTS) + (2 * lanes - 1))
-            first.prefetch(self._offset(j + _PREFETCH_ELEMENTS))
-            if isinstance(apart := side.line_steps[-1], int) and apart:
-                yield j, Complex(at, at + side.gap).map(lambda part, apart=apart: first.load_every(apart, part, lanes))
-            else:
-                yield j, Complex(at, at + side.gap).map(lambda part: first.gather(part + offsets))
-
-    def write(self, count: Value, lines: Lines, work: _Work, places: Pointer, digits: Sequence[Value]) -> None:
-        side, first, lanes, offsets = self.side, self.first, self.lanes, self._line_offsets()
-
-        def result(k: Value) -> Number:
-            return lines.finished(work[places[k]], k, digits)
-
-        if side.is_contiguous:
-            rows = [first + offsets[lane] for lane in range(lanes)]
-            for start in self._blocks(count):
-                parts = _transposed([part for k in range(lanes // 2) for part in result(start + k)])
-                # Backwards, so that the last line's own lane overwrites what the idle ones put there.
-                for lane in reversed(range(lanes)):
-                    rows[lane].store(2 * start, parts[lane])
-            return
-        for k in loop(0, count, name="k", unroll=1):
-            at, z = self._offset(k), result(k)
-            first.prefetch(self._offset(k + _PREFETCH_ELEMENTS) + (2 * lanes - 1))
-            first.prefetch(self._offset(k + _PREFETCH_ELEMENTS))
-            if (side.line_steps[-1], side.gap) == (2, 1):
-                first.store_pairs(at, *z, count=self.live)
-            else:
-                for part, value in zip((at, at + side.gap), z, strict=True):
-                    first.store_every(side.line_steps[-1], part, value, self.live)
+def fourier_in_bundles(lines: Lines, schedule: Schedule) -> None:
+    stages, length, dtype = schedule.stages, schedule.stages.length, lines.sign.dtype
+    room = Work.of(dtype, stages.room + 1, stages.lanes, "work")
+    roots, places = stages.roots(stages.circle, length), stages.places()
+    half_roots = roots if lines.kind == "complex" else stages.roots(schedule.circles[1], (length >> 1) + 1)
+    for digits in schedule.bundles(lines):
+        bundle = _Bundle(lines, digits, minimum(schedule.last_extent - digits[-1], schedule.bundle), room, length)
+        bundle.read(length + int(lines.kind == "to real"))
+        for work, own_digits, _ in bundle.vectors():
+            if lines.kind == "to real":
+                for end in (as_value(0), length):
+                    work[end] = Complex(work[end].real, literal(0, dtype))
+                _untangle(work, half_roots, length, None)
+            stages.transform(work, roots, _fetcher(lines, own_digits, stages.lanes))
+            if lines.kind == "from real":
+                work[length] = work[0]
+                _untangle(work, half_roots, length, places)
+        bundle.write(length + int(lines.kind == "from real"), places)
 
 
-def fourier_on_vectors(lines: Lines, schedule: Schedule) -> None:
-    lanes, length, dtype = schedule.lanes, schedule.length, lines.sign.dtype
-    work = _Work.of(dtype, schedule.room + 1, lanes, "work")
-    roots, places = _roots(schedule.circles[0], length, schedule), _places(schedule)
-    half_roots = roots if lines.kind == "complex" else _roots(schedule.circles[1], (length >> 1) + 1, schedule)
-    start = group_id().to(schedule.share.dtype) * schedule.share
-    for number in loop(start, minimum(start + schedule.share, lines.numbers.size), name="number", unroll=1):
-        *digits, last = lines.numbers.digits(number)
-        last *= lanes
-        live = minimum(schedule.last_extent - last, lanes)
-        source, target = (_Vector(side, side.line([*digits, last]), lanes, live) for side in lines[1:3])
-        for j, z in source.read(length + int(lines.kind == "to real")):
-            work[j] = lines.started(z)
-        if lines.kind == "to real":
-            for end in (as_value(0), length):
-                work[end] = Complex(work[end].real, literal(0, dtype))
-            _untangle(work, half_roots, length, None)
-        _transform(work, roots, schedule)
+def _neighbours(line: Pointer, start: Int, lanes: int) -> Number:
+    if lanes == 1:
+        return Complex(line[2 * start], line[2 * start + 1])
+    both = vector([(line + 2 * start).load(half * lanes, lanes) for half in range(2)])
+    return Complex(both[::2], both[1::2])
+
+
+def _backwards(z: Number) -> Number:
+    return z.map(lambda part: part[::-1])
+
+
+def _half_roots(schedule: Schedule) -> Callable[[Value], Number]:
+    """For the elements of each vector, their roots of twice the line's order."""
+    stages, circle = schedule.stages, schedule.circles[1]
+    table = stages.roots(circle, stages.length, stages.lanes)
+    within = circle.root(lane_numbers(stages.lanes))
+    return lambda j: times(table[j], within)
+
+
+def _untangle_in_place(lines: Lines, line: Pointer, stages: Stages, half_roots: Callable[[Value], Number]) -> None:
+    lanes, length = stages.lanes, stages.length * stages.lanes
+    line.store_pairs(2 * length, *_neighbours(line, 0, 1))
+    for j in loop(0, stages.length >> 1, name="j", unroll=1):
+        start, mirrored = j * lanes, length + 1 - (j + 1) * lanes
+        pair = _neighbours(line, start, lanes), _backwards(_neighbours(line, mirrored, lanes))
+        own, mirror = untangled(*pair, half_roots(j))
+        for at, z in ((start, own), (mirrored, _backwards(mirror))):
+            (line + 2 * at).store_pairs(0, *lines.scaled(z))
+    line.store_pairs(length, *lines.scaled(_neighbours(line, length >> 1, 1).conjugate() * 2))
+
+
+def fourier_in_parts(lines: Lines, schedule: Schedule) -> None:
+    """For contiguous lines, a multiple of two vectors long. A last stage across the lanes joins their parts."""
+    stages, circle = schedule.stages, schedule.circles[0]
+    lanes, part_length, length = stages.lanes, stages.length, stages.length * stages.lanes
+    work = Work.of(lines.sign.dtype, stages.room, lanes, "work")
+    roots, places = stages.roots(stages.circle, part_length), stages.places()
+
+    def blocks() -> Iterator[tuple[Value, Value]]:
+        for block in loop(0, part_length, lanes, name="block", unroll=1):
+            yield block, minimum(block, part_length - lanes)
+
+    half_roots = _half_roots(schedule)
+    twiddles = Work.of(lines.sign.dtype, stages.room, lanes, "twiddles")
+    for block, start in blocks():
+        for part, root in enumerate(powers(circle, start + lane_numbers(lanes), lanes)):
+            twiddles[block + part] = root
+    for digits in schedule.bundles(lines):
+        source, target = lines.source.line(digits), lines.target.line(digits)
+        for j in loop(0, part_length, name="j", unroll=1):
+            z, k = lines.started(_neighbours(source, j * lanes, lanes)), j * lanes + lane_numbers(lanes)
+            if lines.kind == "to real":
+                mirror = lines.started(_backwards(_neighbours(source, length + 1 - (j + 1) * lanes, lanes)))
+                z, _ = untangled(real_if(k.equals(0), z), real_if(k.equals(0), mirror), half_roots(j))
+            work[j] = z
+        stages.transform(work, roots, _fetcher(lines, digits, 1))
+        for block, start in blocks():
+            reals, imags = map(_transposed, zip(*(work[places[start + k]] for k in range(lanes)), strict=True))
+            first, *others = map(Complex, reals, imags)
+            joined = butterfly([first, *(times(z, twiddles[block + part]) for part, z in enumerate(others))])
+            for part, z in enumerate(joined):
+                target.store_pairs(
+                    2 * (start + part * part_length), *(z if lines.kind == "from real" else lines.scaled(z))
+                )
         if lines.kind == "from real":
-            work[length] = work[0]
-            _untangle(work, half_roots, length, places)
-        digits.append(last + lane_numbers(lanes, last.dtype))
-        target.write(length + int(lines.kind == "from real"), lines, work, places, digits)
+            _untangle_in_place(lines, target, stages, half_roots)

@@ -10,7 +10,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from anygpu.kernels.fourier.butterflies import Circle, Number, butterfly, select, times, turned, untangled
+from anygpu.kernels.fourier.butterflies import Circle, Number, butterfly, powers, real_if, times, turned, untangled
 from anygpu.kernels.fourier.lines import Lines, Side
 from anygpu.lang.complex_numbers import Complex
 from anygpu.lang.control import barrier, group_id, thread_id, when
@@ -96,19 +96,6 @@ def _exchanged(held: Sequence[_Held], wanted: Sequence[Sequence[Value]], schedul
     ]
 
 
-def _twiddled(x: Sequence[Number], k: Value, span: int) -> list[Number]:
-    """Element j times root j · k of order radix · span. Most roots are a product of two, which costs far less."""
-    radix, circle = len(x), Circle.of(len(x) * span, x[0].real.dtype)
-    group = math.isqrt(radix - 1) + 1
-    roots: dict[int, Number] = {}
-    for j in range(1, radix):
-        if j < group or j % group == 0:
-            roots[j] = (circle.near_root if 8 * j <= radix else circle.root)(k.to(int32) * j)
-        else:
-            roots[j] = times(roots[j - j % group], roots[j % group])
-    return [x[0], *(times(x[j], roots[j]) for j in roots)]
-
-
 def _load(side: Side, line: Pointer, index: Value) -> Number:
     at = index.to(side.origin.dtype) * side.step
     if side.is_paired:
@@ -131,17 +118,13 @@ def _untangled(own: Sequence[Number], mirrors: Sequence[Number], number: Value, 
     return [untangled(z, mirrors[j], turned(root, j, 2 * len(own)))[0] for j, z in enumerate(own)]
 
 
-def _real_if(condition: Value, z: Number) -> Number:
-    return select(condition, Complex(z.real, literal(0, z.real.dtype)), z)
-
-
 def _read(lines: Lines, line: Pointer, number: Value, radix: int, length: int) -> list[Number]:
     places = [number + j * (length // radix) for j in range(radix)]
     own = [lines.started(_load(lines.source, line, place)) for place in places]
     if lines.kind != "to real":
         return own
     mirrors = [lines.started(_load(lines.source, line, length - place)) for place in places]
-    own[0], mirrors[0] = (_real_if(number.equals(0), z) for z in (own[0], mirrors[0]))
+    own[0], mirrors[0] = (real_if(number.equals(0), z) for z in (own[0], mirrors[0]))
     return _untangled(own, mirrors, number, length)
 
 
@@ -190,7 +173,8 @@ def fourier_in_local_memory(lines: Lines, schedule: Schedule) -> None:
         for (number, exists), x in zip(butterflies, inputs, strict=True):
             k = number % span
             first = start + padded((number - k) * radix + k)
-            values = butterfly(_twiddled(x, k, span) if stage else x)
-            held.append(_Held(exists, [first + padded(j * span) for j in range(radix)], values))
+            if stage:
+                x[1:] = map(times, x[1:], powers(Circle.of(radix * span, lines.sign.dtype), k.to(int32), radix))
+            held.append(_Held(exists, [first + padded(j * span) for j in range(radix)], butterfly(x)))
         span *= radix
     _write(lines, member, held, schedule, lines.sign.dtype)

@@ -63,8 +63,11 @@ class Lines(NamedTuple):
     def started(self, z: Number) -> Number:
         return Complex(z.real, z.imag * self.sign)
 
+    def scaled(self, z: Number) -> Number:
+        return Complex(z.real * self.scales[0], z.imag * self.scales[1])
+
     def finished(self, z: Number, k: Value, digits: Sequence[Value]) -> Number:
         if self.twist:
             part = moved(digits, self.twist.line_steps)
             z = times(z, self.twist.circle.root(part * k.to(part.dtype)))
-        return Complex(z.real * self.scales[0], z.imag * self.scales[1])
+        return self.scaled(z)

@@ -16,8 +16,18 @@ from anygpu.lang.arguments import Divisor
 from anygpu.lang.control import Variable, group_id, group_size, loop, thread_id, when
 from anygpu.lang.dtypes import int32
 from anygpu.lang.memory import Pointer
-from anygpu.lang.values import Value, as_value, call, fold_lanes, lane_numbers, literal, maximum, minimum
-from anygpu.lang.values import multiply_add, where
+from anygpu.lang.values import (
+    Value,
+    as_value,
+    call,
+    fold_lanes,
+    lane_numbers,
+    literal,
+    maximum,
+    minimum,
+    multiply_add,
+    where,
+)
 from anygpu.lang.view import Axis
 
 
