@@ -217,7 +217,6 @@ def _load():
         (lambda: torch.cuda.make_graphed_callables(abs, ()), "make_graphed_callables: .* no CUDA graphs"),
         (_load_inline, "'adder': .* no compiled CUDA extensions"),
         (_load, "'adder': .* no compiled CUDA extensions"),
-        (lambda: torch.distributed.init_process_group(backend="nccl"), "no NCCL"),
         (lambda: torch.cuda.cudart(), "torch.cuda.cudart: anygpu stands in"),
         (lambda: torch.from_file("none", size=1, device="cuda"), 'pass "anygpu"'),
     ],

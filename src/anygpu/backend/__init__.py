@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import importlib
+
 import torch
 
 from anygpu.backend import (  # noqa: F401
@@ -68,3 +70,5 @@ def register() -> None:
     patches.name_device_for_dlpack(NAME)
     compilation.serve_torch_compile(NAME, CompiledGraph)
     hugging_face.admit_device()
+    if torch.distributed.is_available():
+        importlib.import_module("anygpu.backend.distributed").register()

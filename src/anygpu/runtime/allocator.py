@@ -9,7 +9,8 @@ from __future__ import annotations
 import bisect
 import threading
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -83,6 +84,25 @@ class Allocator:
         with self._lock:
             self._merge_released(small_too=True)
             self._drop_unused_segments()
+
+    @contextmanager
+    def setting_aside(self, size: int) -> Iterator[None]:
+        """Count a buffer that the block creates as reserved, until `take_back`."""
+        if self.reserved + size > self.budget:
+            self.empty_cache()
+        if self.reserved + size > self.budget:
+            raise self._exhausted(size)
+        try:
+            yield
+        except MemoryError:
+            raise self._exhausted(size) from None
+        with self._lock:
+            self.reserved += size
+            self.peak_reserved = max(self.peak_reserved, self.reserved)
+
+    def take_back(self, size: int) -> None:
+        with self._lock:
+            self.reserved -= size
 
     def reset_peaks(self) -> None:
         self.peak_allocated, self.peak_reserved = self.allocated, self.reserved
@@ -158,7 +178,10 @@ class Allocator:
             self.reserved += attempt
             self.peak_reserved = max(self.peak_reserved, self.reserved)
             return
-        raise OutOfDeviceMemory(
+        raise self._exhausted(size)
+
+    def _exhausted(self, size: int) -> OutOfDeviceMemory:
+        return OutOfDeviceMemory(
             f"anygpu is out of memory: {_amount(size)} were asked for, with {_amount(self.allocated)} in use and "
             f"{_amount(self.reserved)} reserved of {_amount(self.budget)}; free tensors, or use a smaller batch"
         )

@@ -27,6 +27,7 @@ from anygpu.runtime.description import Description
 from anygpu.runtime.errors import ForkError, fault_error
 from anygpu.runtime.profiling import KernelRun, Work
 from anygpu.runtime.programs import Programs
+from anygpu.runtime.staging import Stages
 
 #: Commands go to the driver in batches, and a launch waits while too many batches are queued.
 _BATCH_COMMANDS = 32
@@ -111,6 +112,8 @@ class Device:
         self._profiled: list[tuple[Launch, cl.Event]] | None = None
         self.programs = Programs(self._context, description)
         self.allocator = Allocator(self._create_buffer, self.capabilities.buffer_bytes, self.capabilities.memory_bytes)
+        has_copy_engine = self.capabilities.parallel_groups
+        self.stages = Stages(self._context, self._enqueue_now, self.allocator, self._create_buffer, has_copy_engine)
         #: Where kernels report a fault, as three int64.
         self.fault = Allocator(self._create_buffer, 1024, 1024).allocate(24)
         #: Where float32 products count their blocks by the way that each took, as three uint32.
@@ -249,9 +252,12 @@ class Device:
 
     def marker(self) -> cl.Event:
         """An event that completes once everything queued so far has."""
+        return self._enqueue_now(cl.enqueue_marker)
+
+    def _enqueue_now(self, command: Callable[[cl.CommandQueue], cl.Event]) -> cl.Event:
         with self._lock:
             self._enqueue_waiting()
-            event = cl.enqueue_marker(self._queue)
+            event = command(self._queue)
             self._queue.flush()
             return event
 

@@ -6,8 +6,10 @@ every call and miss other threads, and tensors that claim to be on CUDA break `t
 
 from __future__ import annotations
 
+import torch
+
 from anygpu.backend import devices
-from anygpu.backend.cuda import arguments, missing, namespace
+from anygpu.backend.cuda import arguments, missing, namespace, nccl
 from anygpu.startup import inheritance
 
 
@@ -17,4 +19,6 @@ def install() -> None:
         arguments.translate()
         namespace.serve()
         missing.refuse()
+        if torch.distributed.is_available():
+            nccl.serve()
         inheritance.pass_alias_on()

@@ -59,12 +59,6 @@ def _refuse_extensions(cpp_extension: Any) -> None:
     cpp_extension.CUDAExtension = _refusing("CUDAExtension", _EXTENSIONS)
 
 
-def _init_process_group(init: Callable[..., None], backend: Any = None, *args: Any, **kwargs: Any) -> None:
-    if "nccl" in str(backend).lower():
-        _refuse(f"init_process_group({backend!r})", "NCCL", "run the program as a single process")
-    init(backend, *args, **kwargs)
-
-
 def refuse() -> None:
     for name in ("CUDAGraph", "graph"):
         getattr(torch.cuda, name).__new__ = _refusing(f"torch.cuda.{name}", _GRAPHS)
@@ -72,6 +66,4 @@ def refuse() -> None:
         for namespace in (torch.cuda, torch.cuda.graphs):
             setattr(namespace, name, _refusing(f"torch.cuda.{name}", _GRAPHS))
     after_import("torch.utils.cpp_extension", _refuse_extensions)
-    if torch.distributed.is_available():
-        replace_function(torch.distributed, "init_process_group", _init_process_group)
     cuda_names.replace_initialisation(_refuse_the_rest)
