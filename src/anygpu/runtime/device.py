@@ -32,6 +32,8 @@ from anygpu.runtime.staging import Stages
 #: Commands go to the driver in batches, and a launch waits while too many batches are queued.
 _BATCH_COMMANDS = 32
 _QUEUED_BATCHES = 64
+#: Brief launches gather up to the first number. At least as many as the second are queued behind a gate.
+_MOST_WAITING, _FEWEST_GATED = 128, 8
 #: Ctrl-C cannot end a wait in the driver, so none covers more commands than this.
 _COMMANDS_A_WAIT = 4
 _ASYNCHRONOUS_WRITE_BYTES = 1 << 18
@@ -174,10 +176,24 @@ class Device:
             self._may_have_faulted |= reports_faults
             self.launch_count += len(launches)
             self._waiting.append((launches, frame))
-            if not brief or len(self._waiting) >= _BATCH_COMMANDS:
+            if not brief or len(self._waiting) >= _MOST_WAITING:
                 self._enqueue_waiting()
 
     def _enqueue_waiting(self) -> None:
+        if len(self._waiting) < _FEWEST_GATED:
+            self._enqueue_all()
+        else:
+            # Otherwise the driver's threads wake for each launch, and contend with this one for its locks.
+            gate = cl.UserEvent(self._context)
+            try:
+                cl.enqueue_marker(self._queue, wait_for=[gate])
+                self._enqueue_all()
+            finally:
+                gate.set_status(cl.command_execution_status.COMPLETE)
+        if len(self._batch) >= _BATCH_COMMANDS:
+            self._submit()
+
+    def _enqueue_all(self) -> None:
         waiting, queue = self._waiting, self._queue
         while waiting:
             launches, frame = waiting.popleft()
@@ -189,8 +205,6 @@ class Device:
                 self._batch.append(_enqueue(queue, kernel, launch.work_items, launch.group_size))
                 if self._profiled is not None:
                     self._profiled.append((launch, self._batch[-1]))
-        if len(self._batch) >= _BATCH_COMMANDS:
-            self._submit()
 
     def run(self, call: KernelCall) -> None:
         """Launch one call whose buffers' handles are blocks."""
