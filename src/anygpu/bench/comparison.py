@@ -74,9 +74,9 @@ class Group:
     def flags(self, entry: Entry) -> list[str]:
         timed = {each: each.outcome.throughput for each in self.entries if each.outcome.throughput}
         tied = [other.key for other in timed if other is not entry and within_noise(timed[entry], timed[other])]
-        return [f"within the noise of {', '.join(tied)}"] * bool(tied) + [
-            *_differences(_CAVEATS, self.entries[0], entry)
-        ]
+        flags = [f"within the noise of {', '.join(tied)}"] * bool(tied)
+        flags += ["busy host"] * entry.busy_host
+        return [*flags, *_differences(_CAVEATS, self.entries[0], entry)]
 
     def remarks(self) -> Iterator[str]:
         for entry in self.entries:
@@ -85,16 +85,15 @@ class Group:
                 yield f"The times to accuracy of {first} and {entry.key} do not compare: the data or target differs."
         if len({entry.energy_source for entry in self.entries} - {None}) > 1:
             yield "The energy figures come from unlike sources, and do not compare."
-        for owned, rented in itertools.product(self.entries, repeat=2):
-            hours, lifetime = owned.break_even_hours(rented), owned.result.prices.lifetime_hours
-            if hours is None:
-                continue
-            rival = "it" if rented is owned else rented.key
-            if hours == math.inf:
-                yield f"Buying {owned.key} never beats renting {rival}: its electricity alone costs more."
-            else:
-                late = f", which is beyond its lifetime of {lifetime:,.0f}" if lifetime and hours > lifetime else ""
-                yield f"Buying {owned.key} beats renting {rival} after {hours:,.0f} hours of use{late}."
+
+    def break_even(self, owned: Entry) -> str:
+        """When buying `owned` has become cheaper than renting each entry that has a rent."""
+        verdicts, lifetime = [], owned.result.prices.lifetime_hours or math.inf
+        for rented in self.entries:
+            if (hours := owned.break_even_hours(rented)) is not None:
+                when = "never" if hours == math.inf else f"after {hours:,.0f} hours"
+                verdicts.append(f"{rented.key} {when}" + " (beyond its lifetime)" * (lifetime < hours < math.inf))
+        return "; ".join(verdicts)
 
 
 @dataclass(frozen=True)
@@ -153,9 +152,10 @@ class Comparison:
             for entry in group.entries:
                 for name, values in _differences(_CAVEATS, first, entry).items():
                     remarks.append(f"{first.key} and {entry.key}, {name}: {values}.")
+        if quick := [key for key, result in self.results.items() if result.settings.quick]:
+            remarks.append(f"Run with --quick, on inputs too small to fill a GPU: {', '.join(quick)}.")
         for key, result in self.results.items():
             remarks += [f"{key} was interrupted, and holds what was finished."] * (not result.complete)
-            remarks += [f"{key} is a quick run, on inputs too small to fill a GPU."] * result.settings.quick
             remarks += [f"{key}: {note.rstrip('.')}." for note in result.notes]
         return list(dict.fromkeys(remarks))
 

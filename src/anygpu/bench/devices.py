@@ -40,9 +40,11 @@ class Device:
         if kind == "xla":
             from torch_xla.core import xla_model
 
+            facts["driver"] = f"torch_xla {self.module.__version__}"
+            if xla_model.xla_device_hw(self.device) == "CPU":
+                return facts | {"on_processor": True, "shares_memory": True}
             memory = xla_model.get_memory_info(self.device)["bytes_limit"]
-            name = xla_model.xla_device_kind(self.device)
-            return facts | {"name": name, "driver": f"torch_xla {self.module.__version__}", "memory_bytes": memory}
+            return facts | {"name": xla_model.xla_device_kind(self.device), "memory_bytes": memory}
         if kind == "mps":
             return facts | {"driver": "Metal", "memory_bytes": self.module.recommended_max_memory()}
         if not hasattr(self.module, "get_device_properties"):

@@ -14,6 +14,8 @@ from anygpu.bench.results import Outcome, Result, Rounds
 ESTIMATE = "estimated from --watts"
 # Below this share of a step, feeding the device is no limit worth a name.
 _NOTICEABLE = 0.1
+# Where other programs took this share of the cores, a time may be off by more than its spread.
+_BUSY = 0.15
 
 
 def within_noise(first: Rounds, second: Rounds) -> bool:
@@ -45,6 +47,10 @@ class Entry:
     def speed(self) -> float:
         """Samples a second; 0 if it has no time."""
         return self.outcome.samples_per_second or 0.0
+
+    @property
+    def busy_host(self) -> bool:
+        return bool(self.outcome.throughput and self.outcome.throughput.other_load > _BUSY)
 
     @property
     def real_speed(self) -> float | None:

@@ -17,8 +17,10 @@ import torch
 from torch import nn
 
 from anygpu.bench import precision as precisions
+from anygpu.bench.errors import BadInput
 from anygpu.bench.job import Job, Training
 from anygpu.bench.results import Gate
+from anygpu.bench.sampling import sample
 
 LOSS = "the loss"
 #: Arrays by name: the loss, and a sample of each parameter's gradient.
@@ -35,13 +37,6 @@ class Expectation(NamedTuple):
     values: Observation
     #: The largest norm of each one's error.
     limits: dict[str, float]
-
-
-def sample(tensor: torch.Tensor, elements: int) -> np.ndarray:
-    """A small tensor whole; of a large one, every n-th element back from the last, n odd so as to meet every lane."""
-    flat = tensor.detach().cpu().flatten()
-    step = flat.numel() // elements | 1
-    return flat[(flat.numel() - 1) % step :: step].double().numpy()
 
 
 def distinct_samples(batch: int, wanted: int | None) -> int:
@@ -149,16 +144,20 @@ def expect(job: Job, values: Observation, delivered: str, counting: contextlib.A
     with counting:
         runs = [_rounded_run(job, bits, -1)]
     runs.append(_rounded_run(job, bits, 1))
-    limits = {}
-    for name, value in values.items():
-        moved = max(_norm(run[name] - value) for run in runs)
-        # For rounding inside layers, which the runs do not imitate.
-        inner = 2 * 2.0**-bits if name == LOSS else max(8 * 2.0**-bits, 1e-3)
-        limits[name] = _MARGIN * moved + inner * _norm(value)
-    # A gradient that is zero in theory, such as a bias's before a normalisation, is all rounding error.
-    typical = np.median([_norm(value) / math.sqrt(value.size or 1) for name, value in values.items() if name != LOSS])
+    unit, norms = 2.0**-bits, {name: _norm(value) for name, value in values.items()}
+    moved = {name: max(_norm(run[name] - value) for run in runs) for name, value in values.items()}
+    gradients = [name for name in values if name != LOSS and norms[name]]
+    if not gradients:
+        raise BadInput("The loss gives no parameter a gradient, so there is nothing to train")
+    usual_share = float(np.median([moved[name] / norms[name] for name in gradients])) + unit
+    usual_element = float(np.median([norms[name] / math.sqrt(values[name].size) for name in gradients]))
+    # The terms in `unit` are for rounding inside layers, which the runs do not imitate.
+    limits = {LOSS: _MARGIN * (moved[LOSS] + unit * norms[LOSS])}
     for name in values.keys() - {LOSS}:
-        limits[name] += 2.0**-bits * float(typical) * math.sqrt(values[name].size)
+        # A gradient whose terms cancel, such as a bias's before a normalisation, is mostly error, and an erratic one.
+        erratic = float(np.clip(moved[name] / (norms[name] * usual_share or 1.0), 1, 4))
+        floor = max(8 * unit, 1e-3) * norms[name] + unit * usual_element * math.sqrt(values[name].size)
+        limits[name] = _MARGIN * erratic * moved[name] + floor
     return Expectation(values, limits)
 
 

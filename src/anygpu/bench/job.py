@@ -26,12 +26,24 @@ class Job(NamedTuple):
     scores: Callable[..., torch.Tensor] | None = None
 
 
+def _moved(model: nn.Module, device: torch.device) -> nn.Module:
+    """On XLA, `Module.to` unties shared weights, which would make another model of it."""
+    first_names = {parameter: name for name, parameter in model.named_parameters()}
+    ties = {name: first_names[each] for name, each in model.named_parameters(remove_duplicate=False)}
+    model.to(device)
+    for name, first in ties.items():
+        owner, _, attribute = name.rpartition(".")
+        if name != first:
+            setattr(model.get_submodule(owner), attribute, model.get_parameter(first))
+    return model
+
+
 class Training:
     """A job on a device. A step holds nothing that a plain training loop of that precision would not."""
 
     def __init__(self, job: Job, device: torch.device, precision: str = "float32", compiled: bool = False) -> None:
         self.job, self.device = job, device
-        self.optimizer = job.optimizer(job.model.to(device).train().parameters())
+        self.optimizer = job.optimizer(_moved(job.model, device).train().parameters())
         self.batch = self.transfer(job.batch)
         self.autocast = precisions.autocast(device, precision)
         self.scaler = torch.amp.GradScaler(device.type) if precision == "float16" else None

@@ -8,6 +8,7 @@ import statistics
 import time
 from collections.abc import Iterator
 
+import psutil
 import torch
 
 from anygpu.bench import timing
@@ -17,18 +18,26 @@ from anygpu.bench.job import Training
 from anygpu.bench.results import PHASES, Phases, Pipeline, Rounds
 
 
+def _fetch(source: Iterator[list[torch.Tensor]]) -> tuple[list[torch.Tensor], float, float]:
+    """A batch, its seconds, and those of them in which the loader did not wait."""
+    process = psutil.Process()
+    waits, start, busy_start = process.num_ctx_switches().voluntary, time.perf_counter(), time.thread_time()
+    batch = next(source)
+    seconds, busy = time.perf_counter() - start, time.thread_time() - busy_start
+    # Time that other programs took from the processor is no waiting.
+    return batch, seconds, busy if process.num_ctx_switches().voluntary > waits else seconds
+
+
 def _split_step(device: Device, training: Training, source: Iterator[list[torch.Tensor]]) -> list[float]:
-    """The seconds of each phase, then the processor's seconds in the first."""
+    """The seconds of each phase, then those in which the first did not wait."""
     marks = []
 
     def mark() -> None:
         device.synchronize()
         marks.append(time.perf_counter())
 
-    mark()
-    start = time.process_time()
-    batch = next(source)
-    busy = time.process_time() - start
+    device.synchronize()
+    batch, input_seconds, busy_seconds = _fetch(source)
     mark()
     batch = training.transfer(batch)
     mark()
@@ -38,7 +47,7 @@ def _split_step(device: Device, training: Training, source: Iterator[list[torch.
     mark()
     training.update()
     mark()
-    return [*(end - start for start, end in itertools.pairwise(marks)), busy]
+    return [input_seconds, *(end - start for start, end in itertools.pairwise(marks)), busy_seconds]
 
 
 def _real_rounds(device: Device, training: Training, data: Data, workers: int, steps: int, rounds: int) -> Rounds:

@@ -17,7 +17,7 @@ from anygpu.bench.workloads import Workload
 
 _STAGES = "roofline", "pipeline", "accuracy", "largest-batch"
 _OWNING = "purchase_price", "lifetime_hours", "electricity"
-_QUICK_TARGET = 0.85
+_QUICK_TARGET = 0.8
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ def _settings(options: dict[str, Any]) -> Settings:
     _check_choices("precision", [options["precision"]], precision.DTYPES)
     if options["target"] is not None and not 0.001 <= options["target"] <= 1:
         raise BadInput(f"--target is a share of the held-out samples, such as 0.9, not {options['target']:g}")
-    defaults = {"seeds": 3 if options["quick"] else 5, "workers": min(torch.get_num_threads() // 2, 16)}
+    defaults = {"seeds": 2 if options["quick"] else 5, "workers": min(torch.get_num_threads() // 2, 16)}
     return Settings(**defaults | {name: value for name, value in options.items() if value is not None} | {"skip": skip})
 
 

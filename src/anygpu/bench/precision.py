@@ -15,7 +15,7 @@ DTYPES = {"float32": torch.float32, "tf32": torch.float32, "bfloat16": torch.bfl
 BITS = {"float32": 24, "16-bit significand": 16, "tf32": 11, "float16": 11, "bfloat16": 8, "below bfloat16": 4}
 # Large enough that libraries take the paths that they take in real models.
 _PROBES: dict[str, tuple[Callable[..., torch.Tensor], tuple[int, ...], tuple[int, ...]]] = {
-    "matmul": (torch.matmul, (1024, 512), (512, 512)),
+    "matmul": (torch.matmul, (512, 512), (512, 512)),
     "convolution": (partial(functional.conv2d, padding=1), (8, 64, 28, 28), (64, 64, 3, 3)),
 }
 _BEYOND_FLOAT16 = 2.0**20

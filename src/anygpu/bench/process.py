@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import multiprocessing
 import os
 import signal
@@ -51,6 +52,8 @@ def _serve(connection: Connection, name: str, create: Callable[[str], object]) -
             except (Exception, SystemExit) as error:
                 reply = None, _failure(name, error)
             connection.send(reply)
+    # Collecting PyTorch's and transformers' objects would delay the exit by a second.
+    gc.freeze()
 
 
 def _death(process: BaseProcess) -> str:

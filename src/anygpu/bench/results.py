@@ -2,13 +2,23 @@
 
 from __future__ import annotations
 
+import collections
 import json
 import re
 import statistics
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, computed_field, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    computed_field,
+    field_validator,
+    model_validator,
+)
 
 from anygpu.bench import timing
 from anygpu.bench.errors import BadInput
@@ -139,6 +149,8 @@ class Throughput(Rounds):
     #: With all compiling, tracing and loading of kernels.
     first_step_seconds: Positive
     warm_up_seconds: Amount
+    #: The share of the host's cores that other programs took during the rounds.
+    other_load: Amount = 0
     energy: Energy | None = None
 
     @property
@@ -246,6 +258,14 @@ class Result(Record):
     workloads: list[Outcome]
     notes: list[Text] = []
 
+    @field_validator("workloads")
+    @classmethod
+    def _each_once(cls, workloads: list[Outcome]) -> list[Outcome]:
+        for name, count in collections.Counter(each.name for each in workloads).items():
+            if count > 1:
+                raise ValueError(f"{name} is there twice")
+        return workloads
+
 
 def _parsed(path: Path) -> object:
     with path.open("rb") as file:
@@ -254,16 +274,19 @@ def _parsed(path: Path) -> object:
         raise BadInput(f"{path} is larger than {_LARGEST_FILE >> 20} MiB, which no result file is")
     if not content.strip():
         raise BadInput(f"{path} is empty")
+    foreign = f"{path} is not a result of `anygpu bench`: it is not JSON"
     try:
         return json.loads(content)
     except json.JSONDecodeError as error:
-        if FORMAT not in error.doc:
-            raise BadInput(f"{path} is not a result of `anygpu bench`: it is not JSON") from None
-        cut = error.doc.count("{") > error.doc.count("}")
+        cut = error.doc.lstrip().startswith("{") and error.doc.count("{") > error.doc.count("}")
+        if not (cut or FORMAT in error.doc):
+            raise BadInput(foreign) from None
         fault = "is cut off" if cut else f"is damaged ({error.msg})"
         raise BadInput(f"{path} {fault} at line {error.lineno}") from None
-    except (ValueError, RecursionError):
-        raise BadInput(f"{path} is not a result of `anygpu bench`: it is not JSON in Unicode") from None
+    except (ValueError, RecursionError) as error:
+        if isinstance(error, UnicodeError) and FORMAT.encode() in content:
+            raise BadInput(f"{path} is not in UTF-8; save it so") from None
+        raise BadInput(foreign) from None
 
 
 def read(path: Path) -> Result:

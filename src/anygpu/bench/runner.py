@@ -82,9 +82,9 @@ class Runner:
         self._save()
 
     def _workload(self, workload: Workload, outcome: Outcome, result: Result) -> None:
+        wanted = "largest-batch" not in self._settings.skip and not self._settings.quick
         # Trying batches until the host's own memory runs out would endanger every other program.
-        wanted = "largest-batch" not in self._settings.skip
-        tries = wanted and not result.device.shares_memory and not self._settings.quick
+        tries = wanted and not result.device.shares_memory
         try:
             if self._check(workload, outcome) and self._time(outcome):
                 if wanted and not tries and outcome.peak_bytes:

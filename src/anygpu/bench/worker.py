@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import math
+import os
 import time
 import warnings
 from functools import partial
@@ -31,7 +32,14 @@ class Effort(NamedTuple):
     roofline_seconds: float
 
 
-_FULL, _QUICK = Effort(0.5, 5, 9, 3, 0.1), Effort(0.12, 3, 9, 2, 0.02)
+_FULL, _QUICK = Effort(0.5, 5, 9, 3, 0.1), Effort(0.08, 3, 7, 2, 0.015)
+
+
+def _core_seconds() -> tuple[float, float]:
+    """Summed over the cores: the seconds that other processes have had, and all that have passed."""
+    host = psutil.cpu_times()
+    busy = host.user + host.system + getattr(host, "nice", 0.0) + getattr(host, "steal", 0.0)
+    return busy - time.process_time(), time.perf_counter() * (os.cpu_count() or 1)
 
 
 class Worker:
@@ -105,10 +113,12 @@ class Worker:
         memory.reset_peak(self._device)
         seconds: list[float] = []
         self._sensor.start()
+        others, passed = _core_seconds()
         while len(seconds) < effort.fewest_rounds or (
             len(seconds) < effort.most_rounds and sum(seconds) * runs < effort.most_rounds * effort.round_seconds
         ):
             seconds.append(timing.seconds_each(step, synchronize, runs))
+        others, passed = (end - start for start, end in zip((others, passed), _core_seconds(), strict=True))
         energy = self._sensor.stop()
         if not math.isfinite(self._training.forward(self._training.batch).item()):
             return None
@@ -117,6 +127,8 @@ class Worker:
             steps_per_round=runs,
             first_step_seconds=self._first_step_seconds + max(second_step_seconds - max(seconds), 0.0),
             warm_up_seconds=warm_up_seconds,
+            # The system counts in hundredths of a second.
+            other_load=min(max(others / passed, 0.0), 1.0) if passed > 0.2 else 0.0,
             energy=energy,
         )
 

@@ -42,6 +42,8 @@ class Recipe:
     #: Whether `--target` applies, and the accuracy to reach on the public data without it.
     learns: bool = False
     target: float | None = None
+    #: Stands in for a model whose mere weights take too long for a quick run.
+    quick_model: Callable[[int, int], Job] | None = None
     quick: bool = False
     isolated = False
 
@@ -61,7 +63,7 @@ class Recipe:
         return self._sizes[0]
 
     def job(self, batch: int) -> Job:
-        return self.model(batch, self._sizes[1])
+        return ((self.quick and self.quick_model) or self.model)(batch, self._sizes[1])
 
     def real_data(self, folder: Path | None) -> Data | None:
         return self.data(self._sizes[1], folder)
@@ -96,8 +98,9 @@ RECIPES = {
             *(models.unet, data.masked_images, (16, 256), (2, 64), ("monai",), _IMAGES),
         ),
         Recipe(
-            *("gpt-2", 1, "GPT-2 with 124 million parameters"),
+            *("gpt-2", 1, "GPT-2 with 124 million parameters; in a quick run, only 2 of its 12 blocks"),
             *(models.gpt2, data.text, (4, 1024), (1, 32), ("transformers",)),
+            quick_model=partial(models.gpt2, blocks=2),
         ),
         Recipe(
             *("resnet-8", 1, "A small ResNet, for the time to a target accuracy"),

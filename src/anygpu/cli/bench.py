@@ -28,7 +28,7 @@ def bench(
     timeout: Annotated[int, Option(min=1, help="Seconds after which a stage counts as hung.")] = 3600,
     data: Annotated[Path | None, Option(metavar="FOLDER", help="Your images, one subfolder a class.", **_DATA)] = None,
     target: Annotated[float | None, Option(help="Time the classifiers to this accuracy, as 0.9.", **_DATA)] = None,
-    seeds: Annotated[int | None, Option(min=1, max=100, help="Runs to the target: 5, or 3 if quick.", **_DATA)] = None,
+    seeds: Annotated[int | None, Option(min=1, max=100, help="Runs to the target: 5, or 2 if quick.", **_DATA)] = None,
     workers: Annotated[int | None, Option(min=0, max=256, help="Loader processes: half the cores.", **_DATA)] = None,
     price_per_hour: Annotated[float | None, Option(help="The rent, in dollars.", **_COST)] = None,
     purchase_price: Annotated[float | None, Option(help="In dollars.", **_COST)] = None,

@@ -11,7 +11,9 @@ from anygpu.bench.results import PHASES, Result
 
 
 def number(value: float) -> str:
-    """Three digits, or all those before the point."""
+    """Three digits, or all those before the point up to a million."""
+    if value >= 1e6:
+        return _scaled(value / 1e6, 1000, ["million", "billion"]) if value < 1e12 else f"{value:.2e}"
     return f"{value:,.{max(0, 2 - math.floor(math.log10(value)))}f}" if value > 0 else "0"
 
 
@@ -99,15 +101,11 @@ _FIGURES: dict[str, Callable[[Entry], str | None]] = {
     "Roofline": _placement,
     "Time to accuracy": _accuracy,
     "Cost to accuracy": lambda entry: _by_way(entry.dollars_to_accuracy, "$"),
-    "Samples/dollar": lambda entry: _by_way(entry.samples_per_dollar),
-    "Samples/joule": lambda entry: (
+    "Samples a dollar": lambda entry: _by_way(entry.samples_per_dollar),
+    "Samples a joule": lambda entry: (
         f"{number(entry.samples_per_joule)} ({entry.energy_source})" if entry.samples_per_joule else None
     ),
 }
-
-
-def _filled(rows: dict[str, list[str | None]]) -> dict[str, list[str]]:
-    return {name: [cell or "" for cell in cells] for name, cells in rows.items() if any(cells)}
 
 
 def group_rows(group: Group) -> dict[str, list[str]]:
@@ -118,7 +116,9 @@ def group_rows(group: Group) -> dict[str, list[str]]:
         f"Ratio to {group.entries[0].key}": [f"{number(r)}x" if (r := group.ratio(each)) else None for each in ranked],
         "Flags": ["; ".join(group.flags(entry)) for entry in ranked],
     }
-    return _filled(rows | {name: [cell(entry) for entry in ranked] for name, cell in _FIGURES.items()})
+    rows |= {name: [cell(entry) for entry in ranked] for name, cell in _FIGURES.items()}
+    rows["Buying beats renting"] = [group.break_even(entry) for entry in ranked]
+    return {name: [cell or "" for cell in cells] for name, cells in rows.items() if any(cells)}
 
 
 def _ceilings(result: Result) -> Iterator[str]:

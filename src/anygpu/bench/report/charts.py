@@ -202,15 +202,18 @@ def summary(comparison: Comparison) -> str:
     groups = [group for section in comparison.sections for group in section.groups]
     columns, slots = min(len(groups), 2) or 1, max((len(group.entries) for group in groups), default=1)
     rows = math.ceil(len(groups) / columns) or 1
-    notes = [line for remark in comparison.caveats() for line in textwrap.wrap(remark, 60 * columns)]
+    width = (_WIDTH + 0.2) * columns
+    remarks = comparison.caveats()
+    remarks += [
+        f"{group.conditions}, {entry.key}: busy host." for group in groups for entry in group.entries if entry.busy_host
+    ]
+    notes = [line for remark in remarks for line in textwrap.wrap(remark, 60 * columns)]
     with _styled():
-        figure = Figure(
-            (_WIDTH * columns, 0.4 + rows * (0.45 + 0.42 * slots) + 0.15 * len(notes)), layout="constrained"
-        )
-        figure.get_layout_engine().set(wspace=0.06, hspace=0.08)  # type: ignore[union-attr, call-arg]
-        figure.suptitle("Training throughput in samples a second", x=0.005, ha="left", weight="bold")
+        figure = Figure((width, 0.5 + rows * (0.4 + 0.42 * slots) + 0.15 * len(notes)), layout="constrained")
+        figure.get_layout_engine().set(w_pad=0.12, h_pad=0.08)  # type: ignore[union-attr, call-arg]
+        figure.suptitle("Training throughput in samples a second", x=0.12 / width, ha="left", weight="bold")
         if notes:
-            figure.supxlabel("\n".join(notes), x=0.005, ha="left", size=8)
+            figure.supxlabel("\n".join(notes), x=0.12 / width, ha="left", size=8)
         for place, group in enumerate(groups, 1):
             _draw_bars(
                 figure.add_subplot(rows, columns, place), _short(group.conditions, 42), _speed_bars(group), slots

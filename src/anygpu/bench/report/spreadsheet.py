@@ -49,6 +49,7 @@ def _row(entry: Entry, section: Section, group: Group | None) -> dict[str, objec
         "seconds_to_accuracy": entry.seconds_to_accuracy,
         **{f"dollars_to_accuracy_{way}": entry.dollars_to_accuracy.get(way) for way in _WAYS},
         **{f"samples_per_dollar_{way}": entry.samples_per_dollar.get(way) for way in _WAYS},
+        "buying_beats_renting": group and group.break_even(entry),
         "samples_per_joule": entry.samples_per_joule,
         "energy_source": entry.energy_source,
         "remarks": " ".join(section.remarks()),

@@ -1,0 +1,5 @@
+import torch
+
+
+def job(batch):
+    torch.empty(1 << 50)
