@@ -38,6 +38,7 @@ class _Routine:
         self, calls: Sequence[KernelCall], results: Sequence[Sequence[int]], like: torch.Tensor, work: Work
     ) -> None:
         self._device = devices.opened(like.device)
+        self._is_brief = not self._device.capabilities.parallel_groups and all(call.groups == 1 for call in calls)
         self._blueprints = [
             storage.Blueprint(shape, dense_strides(shape), like.dtype, like.device.index) for shape in results
         ]
@@ -58,7 +59,7 @@ class _Routine:
         results = [blueprint.create(frame) for blueprint in self._blueprints]
 
         def run(_keep_alive: object = (first, second, results)) -> None:
-            self._device.launch(self._launches, frame)
+            self._device.launch(self._launches, frame, brief=self._is_brief)
 
         return results[0], run
 
