@@ -15,8 +15,6 @@ from unittest import mock
 
 import torch
 
-from benchmarks import models
-
 _CACHES = "ANYGPU_CACHE_DIR", "POCL_CACHE_DIR", "CUDA_CACHE_PATH", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"
 
 
@@ -35,6 +33,8 @@ def _replay() -> None:
 
 
 def _first_step(device: str) -> None:
+    from anygpu.bench import models
+
     torch.manual_seed(0)
     job = models.gpt2(2, 128)
     job.model.to(device).train()
@@ -49,8 +49,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.compile_costs", description=__doc__)
     parser.add_argument("--device", help="only the first step, on this device, with the caches as they are")
     device = parser.parse_args().device
-    if device in (None, "anygpu"):
-        import anygpu  # noqa: F401
+    os.environ["ANYGPU_REGISTER"] = str(int(device in (None, "anygpu")))
+    import anygpu  # noqa: F401
+
     if device:
         _first_step(device)
         return

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import torch
 
+import anygpu
+from anygpu.bench import precision
 from benchmarks.row import Case, Row
 
 
@@ -24,7 +26,7 @@ class PyTorch:
         device, _, variant = name.partition("+")
         self.device, self._compiles = torch.device(device), variant == "compile"
         self.module = torch.get_device_module(self.device)
-        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = variant == "tf32"
+        precision.allow("tf32" if variant == "tf32" else "float32")
 
     def describe(self) -> dict[str, str]:
         on_cpu = self.device.type == "cpu"
@@ -65,17 +67,14 @@ class PyTorch:
 class AnyGPU(PyTorch):
     def __init__(self) -> None:
         # A fallback would time PyTorch's kernel under anygpu's name.
-        os.environ.update(ANYGPU_REGISTER="1", ANYGPU_STRICT="1")
-        import anygpu
-
+        os.environ["ANYGPU_STRICT"] = "1"
         super().__init__("anygpu+compile")
-        self._version = anygpu.__version__
 
     def describe(self) -> dict[str, str]:
         found = self.module.get_device_properties()
         return {
             "device": found.name,
-            "version": f"anygpu {self._version}, driver {found.driver}",
+            "version": f"anygpu {anygpu.__version__}, driver {found.driver}",
             "kind": found.kind,
             "vendor": found.vendor,
         }

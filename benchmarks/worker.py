@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import gc
 import importlib
-import math
 import os
 import time
-import traceback
-from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from anygpu.bench import timing
+from anygpu.bench.sampling import sample
 from benchmarks.engines import AnyGPU, PyTorch, TorchVulkan
 from benchmarks.row import Case, Row
 
@@ -32,18 +31,11 @@ class Address(NamedTuple):
         return next(row for row in importlib.import_module(self.module).rows(self.large) if row.name == self.name)
 
 
-def _sample(tensor: torch.Tensor) -> np.ndarray:
-    """A small tensor whole; of a large one, every n-th element back from the last, n odd so as to meet every lane."""
-    flat = tensor.detach().cpu().flatten()
-    step = flat.numel() // _SAMPLE_ELEMENTS | 1
-    return flat[(flat.numel() - 1) % step :: step].double().numpy()
-
-
 class Worker:
     engine: Any
     case: Case
 
-    def start(self, name: str) -> dict[str, str]:
+    def __init__(self, name: str) -> None:
         if name == "CLBlast":
             from benchmarks.clblast import CLBlast
 
@@ -52,6 +44,8 @@ class Worker:
             self.engine = TorchVulkan()
         else:
             self.engine = AnyGPU() if name == "anygpu" else PyTorch(name)
+
+    def describe(self) -> dict[str, str]:
         return self.engine.describe()
 
     def prepare(self, address: Address) -> float | list[np.ndarray]:
@@ -65,7 +59,7 @@ class Worker:
             tensors = [result] if isinstance(result, torch.Tensor) else result
             if self.case.error:
                 return self.case.error(tensors[0])
-            samples += map(_sample, tensors)
+            samples += [sample(each, _SAMPLE_ELEMENTS) for each in tensors]
         return samples
 
     def release(self) -> None:
@@ -96,37 +90,16 @@ class Worker:
 
     def time(self, runs: int) -> float:
         """Seconds a run."""
-        run = self.case.run
         if runs > 1:
             # The pause before this round left the caches cold and the threads asleep.
-            run()
-        self.engine.synchronize()
-        start = time.perf_counter()
-        for _ in range(runs):
-            run()
-        self.engine.synchronize()
-        return (time.perf_counter() - start) / runs
+            self.case.run()
+        return timing.seconds_each(self.case.run, self.engine.synchronize, runs)
 
     def runs_within(self, seconds: float) -> int:
-        runs = 1
-        while (each := self.time(runs)) * runs < seconds / 8:
-            runs *= 4
-        return math.ceil(seconds / each)
+        return timing.runs_within(self.case.run, self.engine.synchronize, seconds)
 
     def allocator_peak(self) -> int:
         return self.engine.allocator_peak(self.case)
 
     def resident_peak(self, address: Address) -> int:
         return self.engine.resident_peak(address.row())
-
-
-def serve(connection: Connection) -> None:
-    # Registering makes anygpu the process's accelerator, which breaks CUDA's backward pass.
-    os.environ.update(ANYGPU_REGISTER="0", TRANSFORMERS_VERBOSITY="error")
-    worker = Worker()
-    for request, *arguments in iter(connection.recv, None):
-        try:
-            connection.send((getattr(worker, request)(*arguments), None))
-        except Exception as error:
-            traceback.print_exc()
-            connection.send((None, f"{type(error).__name__}: {error}"))

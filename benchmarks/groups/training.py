@@ -8,32 +8,20 @@ from typing import Any
 
 import torch
 
-from benchmarks import models
+from anygpu.bench import models
+from anygpu.bench.job import Job, Training
+from benchmarks.models import digits, llama, vit, with_small_steps
 from benchmarks.row import Case, Row
 
 
-def _row(
-    name: str, build: Callable[[int, int], models.Job], sizes: tuple[int, int], autocast: bool, compiled: bool
-) -> Row:
-    def prepare(device: torch.device, wrap: Callable[[Any], Any] = lambda function: function) -> Case:
+def _row(name: str, build: Callable[[int, int], Job], sizes: tuple[int, int], autocast: bool, compiled: bool) -> Row:
+    def prepare(device: torch.device, compiled: bool = False) -> Case:
         torch.manual_seed(0)
-        job = build(*sizes)
-        optimizer = job.optimizer(job.model.to(device).train().parameters())
-        batch, forward, update = [tensor.to(device) for tensor in job.batch], wrap(job.loss), wrap(optimizer.step)
-
-        def step() -> torch.Tensor:
-            optimizer.zero_grad()
-            with torch.autocast(device.type, torch.bfloat16, enabled=autocast):
-                loss = forward(*batch)
-            loss.backward()
-            update()
-            return loss.detach()
-
-        return Case(step)
+        return Case(Training(build(*sizes), device, "bfloat16" if autocast else "float32", compiled).step)
 
     def prepare_compiled(device: torch.device) -> Case:
         torch.compiler.reset()
-        return prepare(device, torch.compile)
+        return prepare(device, compiled=True)
 
     return Row(
         f"{name} {sizes[0]}x{sizes[1]}" + " autocast" * autocast,
@@ -52,13 +40,13 @@ def rows(large: bool, compiled: bool = False) -> Iterator[Row]:
     # Each with its sizes on a CPU, and beside CUDA.
     jobs: list[tuple[str, Any, tuple[int, int], tuple[int, int]]] = [
         ("mlp", models.mlp, (64, 64), (64, 64)),
-        ("digits", models.digits, (64, 8), (64, 8)),
-        ("llama", models.llama, (4, 128), (16, 512)),
+        ("digits", digits, (64, 8), (64, 8)),
+        ("llama", llama, (4, 128), (16, 512)),
         ("gpt-2" if large else "distilgpt2", models.gpt2 if large else distilgpt2, (4, 128), (8, 1024)),
-        ("resnet-50", models.resnet50, (8, 224), (128, 224)),
-        ("vit", models.vit, (4, 224), (64, 224)),
+        ("resnet-50", lambda *sizes: with_small_steps(models.resnet50(*sizes)), (8, 224), (128, 224)),
+        ("vit", vit, (4, 224), (64, 224)),
         ("u-net", models.unet, (4, 96), (32, 256)),
-        ("densenet", models.densenet, (16, 32), (256, 32)),
+        ("densenet", lambda *sizes: with_small_steps(models.densenet121(*sizes)), (4, 224), (64, 224)),
         ("lstm", models.lstm, (32, 32), (64, 128)),
     ]
     for name, build, *sizes in jobs:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -69,7 +70,9 @@ def unet(batch: int, side: int) -> Job:
     """Gives each pixel one of four classes."""
     from monai.networks.nets import BasicUNet
 
-    model = BasicUNet(spatial_dims=2, in_channels=3, out_channels=4)
+    # It prints its widths.
+    with contextlib.redirect_stdout(None):
+        model = BasicUNet(spatial_dims=2, in_channels=3, out_channels=4)
     # Its padding serves odd sides. On the others it would only copy each feature map once more.
     for level in (model.upcat_1, model.upcat_2, model.upcat_3, model.upcat_4):
         level.is_pad = side % 16 != 0
@@ -80,7 +83,10 @@ def gpt2(batch: int, length: int, blocks: int = 12) -> Job:
     from transformers import GPT2Config, GPT2LMHeadModel
 
     config = GPT2Config(n_layer=blocks, resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0)
-    return language_model(GPT2LMHeadModel(config), batch, length)
+    model = GPT2LMHeadModel(config)
+    # Unset, it is guessed with a warning, which cuts every compiler's graph in two.
+    model.loss_type = "ForCausalLM"
+    return language_model(model, batch, length)
 
 
 def lstm(batch: int, length: int, width: int = 256) -> Job:

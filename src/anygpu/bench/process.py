@@ -9,11 +9,10 @@ import os
 import signal
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Any, Literal
-from unittest import mock
 
 from anygpu.bench.errors import BadInput, is_out_of_memory
 
@@ -40,8 +39,10 @@ def _failure(name: str, error: BaseException) -> tuple[str, Fate]:
 
 
 def _serve(connection: Connection, name: str, create: Callable[[str], object]) -> None:
-    # An interrupt is the parent's to handle, and data loaders start their workers as they would in a user's script.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    # An interrupt ends this process at once and in silence; the parent reports it.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    # Data loaders start their workers as they would in a user's script.
+    multiprocessing.current_process().daemon = False
     multiprocessing.set_start_method(None, force=True)
     worker = None
     with contextlib.suppress(EOFError, ConnectionError):
@@ -54,6 +55,19 @@ def _serve(connection: Connection, name: str, create: Callable[[str], object]) -
             connection.send(reply)
     # Collecting PyTorch's and transformers' objects would delay the exit by a second.
     gc.freeze()
+
+
+@contextlib.contextmanager
+def _environment(settings: dict[str, str]) -> Iterator[None]:
+    with _starting:
+        before = {name: os.environ[name] for name in settings if name in os.environ}
+        os.environ.update(settings)
+        try:
+            yield
+        finally:
+            for name in settings.keys() - before.keys():
+                del os.environ[name]
+            os.environ.update(before)
 
 
 def _death(process: BaseProcess) -> str:
@@ -74,12 +88,12 @@ class Process:
     def _start(self) -> BaseProcess:
         context = multiprocessing.get_context("spawn")
         self._connection, far_end = context.Pipe()
-        process = context.Process(target=_serve, args=(far_end, self.name, self._create))
+        process = context.Process(target=_serve, args=(far_end, self.name, self._create), daemon=True)
         # Registering makes anygpu the process's accelerator, which breaks the backward pass on other accelerators.
         # The child imports anygpu before any code of ours runs, so the setting must be in its environment.
         registers = self.name.partition(":")[0] == "anygpu"
         settings = _QUIET | {"ANYGPU_REGISTER": str(int(registers))}
-        with _starting, mock.patch.dict(os.environ, settings):
+        with _environment(settings):
             process.start()
         far_end.close()
         return process

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import io
 from collections.abc import Iterator
 
 import numpy as np
@@ -15,16 +14,14 @@ from anygpu.bench import gate, precision
 from anygpu.bench.errors import BadInput
 from anygpu.bench.job import Job
 from anygpu.bench.results import Work
-from anygpu.bench.workloads import Recipe, Workload
+from anygpu.bench.workloads import Workload
 
 
 def seeded_job(workload: Workload, batch: int | None, seed: int = 0) -> Job:
     """The same weights and inputs in every process."""
     batch = batch or workload.default_batch()
     torch.manual_seed(seed)
-    # MONAI prints its settings.
-    with contextlib.redirect_stdout(io.StringIO()) if isinstance(workload, Recipe) else contextlib.nullcontext():
-        return workload.job(batch)
+    return workload.job(batch)
 
 
 @contextlib.contextmanager
