@@ -51,6 +51,7 @@ check(L.solve, positive, r(11, 2))
 check(lambda a: L.eigh(a)[1].abs(), positive, tolerance=1e-3)
 check(lambda a: L.svd(a)[0].abs(), square, tolerance=1e-3)
 check(L.svdvals, square)
+check(L.svdvals, r(2, 3, 3))
 check(lambda a, b: L.ldl_solve(*L.ldl_factor(a), b), square[:6, :6], r(6, 1), tolerance=1e-3)
 check(lambda a: L.eig(a)[0].abs().sum(), square[:5, :5])
 """

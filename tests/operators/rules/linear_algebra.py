@@ -40,11 +40,12 @@ _PHASES = "each vector's phase is arbitrary"
 RULES = [
     Rule("linalg.eigh", _PHASES, canonical=_eigh),
     Rule("linalg.svd", _PHASES, canonical=lambda result, sample: _svd(*result)),
-    Rule("svd svd_lowrank pca_lowrank", _PHASES, canonical=_old_svd),
+    Rule("svd", _PHASES, canonical=_old_svd),
+    Rule("svd_lowrank pca_lowrank", _PHASES, canonical=lambda result, sample: _old_svd(result, sample)[:3]),
     Rule(
         "svd_lowrank",
         "a sketch of fewer columns than the rank depends on the device's random numbers",
-        where=lambda sample: sample.kwargs["q"] < min(sample.input.shape[-2], sample.args[0].shape[-2]),
+        where=lambda sample: sample.kwargs["M"] is not None,
         random=True,
     ),
     Rule("linalg.eig", "eigenvalues come in no set order", canonical=_eig),

@@ -6,7 +6,7 @@ import itertools
 
 from anygpu.compiler.dense.builder import STEP, Builder, Matrix
 from anygpu.compiler.dense.products import multiply
-from anygpu.kernels.dense import reduction, secular, sturm
+from anygpu.kernels.dense import jacobi, reduction, secular, sturm
 from anygpu.kernels.dense.reduction import Bidiagonal, Reduction, Reflectors, Tridiagonal
 from anygpu.lang.arguments import Divisor, Parameter
 from anygpu.lang.dtypes import int32
@@ -55,6 +55,12 @@ def bidiagonalise(
         builder.sizes.swept, a.by_columns(), left, right, couplings.by_columns(), work.by_columns(), *numbers
     )
     return _reduce(builder, method, a, [a, u, left_tau, v, right_tau, couplings, work])
+
+
+def rotate_to_diagonal(builder: Builder, a: Matrix, vectors: Matrix, values: Matrix, hermitian: bool) -> None:
+    written = a, vectors, values
+    arguments = hermitian, *(each.by_columns() for each in written), Parameter(a.rows)
+    builder.for_each([a.batch], 256 * a.rows**2, jacobi.jacobi, *arguments, writes=written)
 
 
 def tridiagonal_values(builder: Builder, diagonal: Matrix, couplings: Matrix, values: Matrix) -> None:

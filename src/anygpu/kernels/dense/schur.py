@@ -12,12 +12,13 @@ from collections.abc import Sequence
 
 from anygpu.kernels.dense.elements import Element, Running, absolute, limits
 from anygpu.kernels.dense.householder import Reflector
+from anygpu.kernels.dense.jacobi import rotate
 from anygpu.kernels.dense.matrices import Matrices, Rows
 from anygpu.kernels.dense.reduction import Reflectors
 from anygpu.kernels.dense.team import Team, for_each_item
 from anygpu.lang.control import Variable, group_id, loop, when
 from anygpu.lang.jumps import escapable
-from anygpu.lang.values import Int, Value, call, literal, maximum, minimum, where
+from anygpu.lang.values import Value, call, literal, maximum, minimum, where
 
 _BALANCING_PASSES = 6
 #: After this many sweeps without a deflation, one takes an arbitrary shift. It breaks the cycles of permutations.
@@ -174,14 +175,6 @@ def _square_root(x: Element) -> Element:
     return Element(where(x.real >= 0, larger, smaller), where(x.imag < 0, -imag, imag))
 
 
-def _rotate(matrix: Matrices, k: Value, start: Int, stop: Value, x: Element, y: Element) -> None:
-    """Columns k and k + 1, by the unitary matrix whose first column is (x, y)."""
-    for i in loop(start, stop):
-        one, other = matrix.load(i, k), matrix.load(i, k + 1)
-        matrix.store(i, k, one * x + other * y)
-        matrix.store(i, k + 1, other * x.conjugate() - one * y.conjugate())
-
-
 @for_each_item
 def split_blocks(batch: Value, matrices: Matrices, vectors: Matrices, size: Value) -> None:
     """Make complex matrices triangular. Their elements below the diagonal must come singly."""
@@ -198,9 +191,9 @@ def split_blocks(batch: Value, matrices: Matrices, vectors: Matrices, size: Valu
             second = (middle - root * scale).unless(root.real.differs(0), block[3] - above * below / shift * scale)
             length = call("hypot", call("hypot", *shift.parts), call("hypot", *below.parts))
             x, y = shift / length, below / length
-            _rotate(t.T, k, k, size, x.conjugate(), y.conjugate())
-            _rotate(t, k, 0, k + 1, x, y)
-            _rotate(z, k, 0, size, x, y)
+            rotate(t.T, (k, k + 1), k, size, (x.conjugate(), y.conjugate()))
+            rotate(t, (k, k + 1), 0, k + 1, (x, y))
+            rotate(z, (k, k + 1), 0, size, (x, y))
             t.store(k, k, (middle + root * scale).unless(root.real.differs(0), block[3] + shift * scale))
             t.store(k + 1, k + 1, second)
             t.store(k + 1, k, t.zero)

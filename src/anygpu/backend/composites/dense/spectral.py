@@ -27,9 +27,10 @@ from anygpu.backend.library import aten
 from anygpu.backend.lowerings.table import require
 from anygpu.compiler.dense import spectral
 from anygpu.compiler.dense.qr import multiply_by_q
+from anygpu.kernels.dense import jacobi
 
 
-def finite_scale(a: Tensor, name: str) -> Tensor:
+def _finite_scale(a: Tensor, name: str) -> Tensor:
     """A power of two near each matrix's largest element. It waits for the device, as the check on CUDA does."""
     largest = largest_parts(a, [-2, -1])
     if not largest.max().item() < torch.inf:
@@ -58,30 +59,46 @@ def _tridiagonal_vectors(diagonal: Tensor, couplings: Tensor, count: int) -> tup
     return values[..., -count:, 0], vectors
 
 
+def _by_rotations(work: Tensor, hermitian: bool) -> tuple[Tensor, Tensor]:
+    values, vectors = work.new_empty(work.shape[:-1], dtype=work.dtype.to_real()), empty_by_columns(work, work.shape)
+    run(spectral.rotate_to_diagonal, work, vectors, values, hermitian=hermitian)
+    return values, vectors
+
+
+def _scaled_eigh(work: Tensor, compute_vectors: bool) -> tuple[Tensor, ...]:
+    """The eigenvalues, and perhaps the vectors. `work` has a norm near one, and is overwritten."""
+    size = work.shape[-1]
+    if size <= jacobi.LARGEST:
+        return _by_rotations(work, hermitian=True)
+    v, tau, tridiagonal = _zeros(work, size, size), _zeros(work, size), _zeros(work, size, 2, real=True).split(1, -1)
+    run(spectral.tridiagonalise, work, v, tau, *tridiagonal, _zeros(work, size, 2))
+    if not compute_vectors:
+        return (_tridiagonal_values(tridiagonal[0], tridiagonal[1], size),)
+    values, vectors = _tridiagonal_vectors(tridiagonal[0], tridiagonal[1], size)
+    vectors = vectors.to(work.dtype)
+    run(multiply_by_q, v, tau, vectors, adjoint=False)
+    return values, vectors
+
+
 @serves(aten._linalg_eigh)
 def _eigh(a: Tensor, triangle: str = "L", compute_vectors: bool = True) -> tuple[Tensor, Tensor]:
     require_matrices(a, square=True)
     require(triangle.upper() in ("L", "U"))
-    size, nothing = a.shape[-1], a.new_empty(0)
     if not a.numel():
-        return a.real.new_empty(a.shape[:-1]), by_columns(a) if compute_vectors else nothing
+        return a.real.new_empty(a.shape[:-1]), by_columns(a) if compute_vectors else a.new_empty(0)
     work = mirrored(a if triangle.upper() == "L" else a.mH, hermitian=True)
-    scale = finite_scale(work, "linalg.eigh")
+    scale = _finite_scale(work, "linalg.eigh")
     parts(work).div_(scale)
-    v, tau, tridiagonal = _zeros(a, size, size), _zeros(a, size), _zeros(a, size, 2, real=True).split(1, -1)
-    run(spectral.tridiagonalise, work, v, tau, *tridiagonal, _zeros(a, size, 2))
-    del work
-    if not compute_vectors:
-        return _tridiagonal_values(*tridiagonal, size) * scale[..., 0, 0], nothing
-    values, vectors = _tridiagonal_vectors(*tridiagonal, size)
-    vectors = vectors.to(a.dtype)
-    run(multiply_by_q, v, tau, vectors, adjoint=False)
-    return values * scale[..., 0, 0], vectors
+    values, *vectors = _scaled_eigh(work, compute_vectors)
+    return values * scale[..., 0, 0], vectors[0] if compute_vectors else a.new_empty(0)
 
 
 def _square_svd(work: Tensor, compute_vectors: bool) -> tuple[Tensor, ...]:
     """The singular values, and perhaps U and V. `work` has a norm near one, and is overwritten."""
     size, batch = work.shape[-1], work.shape[:-2]
+    if size <= jacobi.LARGEST:
+        values, v = _by_rotations(work, hermitian=False)
+        return values, work, v
     reflectors, tau = (empty_by_columns(work, (2, *batch, size, columns)).zero_() for columns in (size, 1))
     diagonal, couplings = _zeros(work, 2 * size, 2, real=True).split(1, -1)
     sums = _zeros(work, size, 1 + sizes_for(work).slices(batch.numel(), size))
@@ -110,11 +127,11 @@ def svd(
         shapes = ((rows, rows), (columns, columns)) if full else ((rows, size), (size, columns))
         left, right = (identity(a, (*batch, *shape)) if compute_vectors else a.new_empty(0) for shape in shapes)
         return left, a.real.new_empty((*batch, size)), right
-    tall, scale = a if rows >= columns else a.mH, finite_scale(a, "linalg.svd")
+    tall, scale = a if rows >= columns else a.mH, _finite_scale(a, "linalg.svd")
     work = empty_by_columns(a, tall.shape)
     torch.div(parts(tall), scale, out=parts(work))
     if not compute_vectors:
-        (values,) = _square_svd(work if rows == columns else qr.r_alone(work), compute_vectors)
+        values = _square_svd(work if rows == columns else qr.r_alone(work), compute_vectors)[0]
         return a.new_empty(0), values * scale[..., 0, 0], a.new_empty(0)
     if rows == columns:
         values, u, v = _square_svd(work, compute_vectors)
