@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 
 import torch
@@ -32,10 +33,13 @@ def _shortest_length(query: torch.Tensor) -> int:
     return tuning.shortest_length(devices.opened(query.device).capabilities)
 
 
+def _is_trained(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> bool:
+    return torch.is_grad_enabled() and (query.requires_grad or key.requires_grad or value.requires_grad)
+
+
 def _is_decoding(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> bool:
     """Each new length of the keys must be planned, which for one operator costs a fraction of what it does for five."""
-    is_trained = torch.is_grad_enabled() and (query.requires_grad or key.requires_grad or value.requires_grad)
-    return query.shape[-2] <= tuning.FEW_QUERIES and not is_trained
+    return query.shape[-2] <= tuning.FEW_QUERIES and not _is_trained(query, key, value)
 
 
 def _operands_suit(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, enable_gqa: bool) -> bool:
@@ -103,5 +107,6 @@ def _attention(
     if is_folded:
         # Heads that share their keys become the rows of one block, which reads those once.
         operands[0] = operands[0].reshape(count, key_heads, heads // key_heads, size)
-    output, _ = FORWARD(*operands, mask, seed, dropout, is_causal, scale)
+    with contextlib.nullcontext() if _is_trained(query, key, value) else operators.without_autograd():
+        output, _ = FORWARD(*operands, mask, seed, dropout, is_causal, scale)
     return output if query.ndim == 4 and not is_folded else output.reshape(*query.shape[:-1], value.shape[-1])

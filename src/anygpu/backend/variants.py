@@ -28,6 +28,7 @@ def outputs(op: Operator) -> list[str]:
     return [argument.name for argument in operators.arguments(op) if argument.is_out]
 
 
+@functools.cache
 def is_factory(op: Operator) -> bool:
     return {name for name, _ in _inputs(op)} >= _FACTORY_OPTIONS
 
@@ -36,6 +37,7 @@ def _name(op: Operator) -> str:
     return op.overloadpacket.__name__
 
 
+@functools.cache
 def is_in_place(op: Operator) -> bool:
     return any(argument.is_written and not argument.is_out for argument in operators.arguments(op)[:1])
 

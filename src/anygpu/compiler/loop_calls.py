@@ -104,7 +104,8 @@ def loop_call(kernel: Fused, kept: Container[Storage], capabilities: Capabilitie
 
 def batch_slots(call: KernelCall, count: int, capabilities: Capabilities) -> int:
     """How many of `count` such calls share a launch. Few sizes of batch keep the programs few."""
-    return max(1, min(1 if count == 1 else 4 if count <= 4 else 16, capabilities.argument_bytes // call.argument_bytes))
+    slots = count if count <= 2 else 4 if count <= 4 else 16
+    return max(1, min(slots, capabilities.argument_bytes // call.argument_bytes))
 
 
 def batched_call(calls: Sequence[KernelCall], slots: int) -> KernelCall:

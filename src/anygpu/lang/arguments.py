@@ -15,6 +15,8 @@ from anygpu.lang.memory import Pointer
 from anygpu.lang.values import Int, Value, as_value, call
 
 Tree = TypeVar("Tree")
+#: The commonest leaves that are their own key. Passing over them shortens every trace.
+_BAKED = frozenset({int, bool, str, type(None), DType})
 
 
 @dataclass(frozen=True)
@@ -98,7 +100,7 @@ class Leaves:
 
     def _visit(self, node: Any) -> Hashable:
         if isinstance(node, tuple):
-            return (type(node), *map(self._visit, node))
+            return (type(node), *[child if type(child) in _BAKED else self._visit(child) for child in node])
         if isinstance(node, Parameter):
             position = self.parameters.setdefault(node, len(self.parameters))
             return Parameter, position, node.dtype, isinstance(node.bound, Late)
@@ -117,6 +119,6 @@ def replace_leaves(tree: Tree, replace: Callable[[Any], Any]) -> Tree:
     if isinstance(tree, Parameter | Buffer):
         return replace(tree)
     if isinstance(tree, tuple):
-        children = [replace_leaves(child, replace) for child in tree]
+        children = [child if type(child) in _BAKED else replace_leaves(child, replace) for child in tree]
         return type(tree)(*children) if hasattr(tree, "_fields") else tuple(children)  # type: ignore[return-value]
     return tree

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 Number = bool | int | float
@@ -17,30 +18,30 @@ class DType:
     def __repr__(self) -> str:
         return self.name
 
-    @property
+    @cached_property
     def is_float(self) -> bool:
         return self.kind == "float"
 
-    @property
+    @cached_property
     def is_half(self) -> bool:
         return self.is_float and self.size == 2
 
-    @property
+    @cached_property
     def computed_as(self) -> DType:
         return float32 if self.is_half or self is tfloat32 else self
 
-    @property
+    @cached_property
     def bits(self) -> DType:
         """The unsigned type of the same size."""
         return {1: uint8, 2: uint16, 4: uint32, 8: uint64}[self.size]
 
-    @property
+    @cached_property
     def lowest(self) -> Number:
         if self.is_float:
             return float("-inf")
         return -(1 << (8 * self.size - 1)) if self.kind == "signed" else 0
 
-    @property
+    @cached_property
     def highest(self) -> Number:
         if self.is_float:
             return float("inf")

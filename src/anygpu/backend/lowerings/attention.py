@@ -92,12 +92,12 @@ def _checked(query: Node, key: Node, value: Node, arguments: Sequence[Any]) -> a
     return options
 
 
-@lowers(FORWARD)
+@lowers(FORWARD, meta=_forward_shapes)
 def _forward(call: Call, query: Node, key: Node, value: Node, *options: Any) -> tuple[Node, Node]:
     return attention.attend(query, key, value, _checked(query, key, value, options), call.empty(call.result[0]))
 
 
-@lowers(BACKWARD)
+@lowers(BACKWARD, meta=_backward_shapes)
 def _backward(
     call: Call, upstream: Node, query: Node, key: Node, value: Node, output: Node, softmax: Node, *options: Any
 ) -> list[Node]:

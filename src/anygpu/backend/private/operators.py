@@ -16,13 +16,31 @@ import torch.utils._pytree
 Operator = torch._ops.OpOverload
 Packet = torch._ops.OpOverloadPacket
 DispatchMode = torch.utils._python_dispatch.TorchDispatchMode
-tree_map_only = torch.utils._pytree.tree_map_only
-tree_leaves = torch.utils._pytree.tree_leaves
 
+_CONTAINERS = tuple, list, dict
 _Key = torch._C.DispatchKey
 _KeySet = torch._C.DispatchKeySet
 _CPU = _KeySet(_Key.CPU)
 _ALIASES = _Key.CompositeExplicitAutograd, _Key.CompositeExplicitAutogradNonFunctional, _Key.CompositeImplicitAutograd
+
+
+def tree_leaves(tree: Any) -> list[Any]:
+    """PyTorch's own takes a tenth of a trace, so it gets only the containers that are not plain."""
+    kind = type(tree)
+    if kind is tuple or kind is list or kind is dict:
+        return [leaf for child in (tree.values() if kind is dict else tree) for leaf in tree_leaves(child)]
+    return torch.utils._pytree.tree_leaves(tree) if issubclass(kind, _CONTAINERS) else [tree]
+
+
+def tree_map_only(wanted: Any, function: Callable[[Any], Any], tree: Any) -> Any:
+    kind = type(tree)
+    if kind is tuple or kind is list:
+        return kind([tree_map_only(wanted, function, child) for child in tree])
+    if kind is dict:
+        return {name: tree_map_only(wanted, function, child) for name, child in tree.items()}
+    if issubclass(kind, _CONTAINERS):
+        return torch.utils._pytree.tree_map_only(wanted, function, tree)
+    return function(tree) if isinstance(tree, wanted) else tree
 
 
 class Argument(NamedTuple):
@@ -102,6 +120,11 @@ def plain_dispatch() -> Iterator[None]:
 
 def without_autocast() -> Any:
     return torch._C._ExcludeDispatchKeyGuard(_KeySet(_Key.AutocastPrivateUse1))  # type: ignore[attr-defined]
+
+
+def without_autograd() -> Any:
+    """Skips the Python that `torch.library` wraps around an operator with a gradient."""
+    return torch._C._AutoDispatchBelowAutograd()
 
 
 def version(tensor: torch.Tensor) -> int:
