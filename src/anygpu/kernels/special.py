@@ -25,7 +25,7 @@ _EXP2 = (1.53533614e-4, 1.33988756e-3, 9.61843737e-3, 0.0555033247, 0.240226479,
 _ROUNDER = 1.5 * 2**23 + 127
 
 
-def _polynomial(coefficients: Sequence[float], x: Value) -> Value:
+def polynomial(coefficients: Sequence[float], x: Value) -> Value:
     total = literal(coefficients[0], x.dtype)
     for coefficient in coefficients[1:]:
         total = multiply_add(total, x, coefficient)
@@ -37,8 +37,8 @@ def erf(x: Value) -> Value:
     if x.dtype is not float32:
         return call("erf", x)
     size = call("fabs", x)
-    near_zero = multiply_add(_polynomial(_ERF_NEAR_ZERO, x * x), x, x)
-    tail = 1 - call("exp2", _polynomial(_ERF_TAIL, where(size > 4, 4, size)))
+    near_zero = multiply_add(polynomial(_ERF_NEAR_ZERO, x * x), x, x)
+    tail = 1 - call("exp2", polynomial(_ERF_TAIL, where(size > 4, 4, size)))
     return where(size < 1, near_zero, call("copysign", tail, x))
 
 
@@ -46,4 +46,4 @@ def exp2(x: Value) -> Value:
     """For float32 up to 127, within 2 ulp. Results below 2⁻¹²⁶ may be zero."""
     x = where(x < -127, -127, x)
     rounded = x + _ROUNDER
-    return _polynomial(_EXP2, x - (rounded - _ROUNDER)) * (rounded.view(int32) << 23).view(float32)
+    return polynomial(_EXP2, x - (rounded - _ROUNDER)) * (rounded.view(int32) << 23).view(float32)

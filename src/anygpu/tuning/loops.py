@@ -13,6 +13,8 @@ _GROUPS_PER_UNIT = 8
 _CPU_GRAIN = 1 << 14
 #: One accumulator adds at most this many numbers in a row, which bounds the rounding error.
 _LONGEST_CHAIN = 4096
+#: A scatter's lines from this length on repay a CPU's branch on whose they are.
+SHARED_LINE = 16
 
 
 def _ceil(count: int, size: int) -> int:
@@ -77,9 +79,8 @@ def scan_block(rows: int, length: int, capabilities: Capabilities) -> int:
     return length if length <= _LONGEST_CHAIN else 1024
 
 
-def owners(rows: int, columns: int, capabilities: Capabilities) -> int:
-    """Among how many owners an ordered scatter divides its addresses: a power of two."""
+def scatters_lines(rows: int, entries: int, line: int, capabilities: Capabilities) -> bool:
+    """Whether a scatter that combines goes to `kernels.accumulate`. Otherwise each row visits its entries in order."""
     if not capabilities.parallel_groups:
-        return 1 << max(1, _bits(capabilities.compute_units))
-    wanted = _ceil(capabilities.compute_units * GROUP_SIZE * 8, rows)
-    return 1 << max(1, min(_bits(wanted), _bits(columns)))
+        return line >= SHARED_LINE
+    return entries > 16 and rows < capabilities.compute_units * GROUP_SIZE * 4

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -44,13 +43,6 @@ def _variance(x: torch.Tensor, dims: list[int] | None, correction: float | None 
     return torch.var(x, dims, correction=correction)
 
 
-@decomposes(aten.multinomial)
-def _multinomial(weights: torch.Tensor, count: int, replacement: bool = False, **_: Any) -> torch.Tensor:
-    """Of exponential waiting times with these rates, the shortest falls to each with just the wanted probability."""
-    require(count == 1 and weights.ndim in (1, 2) and weights.is_floating_point(), "for more than one sample")
-    return (weights / torch.empty_like(weights, dtype=torch.float32).exponential_()).argmax(-1, keepdim=True)
-
-
 @decomposes(aten.native_dropout)
 def _dropout(x: torch.Tensor, probability: float, train: bool | None) -> tuple[torch.Tensor, torch.Tensor]:
     """PyTorch's own draws in the input's dtype, and half precision is too coarse for the probability."""
@@ -61,17 +53,10 @@ def _dropout(x: torch.Tensor, probability: float, train: bool | None) -> tuple[t
     return x * kept * (0.0 if probability == 1 else 1 / (1 - probability)), kept
 
 
-@decomposes(aten.upsample_nearest1d_backward, aten.upsample_nearest2d_backward, aten.upsample_nearest3d_backward)
-def _nearest_backward(
-    gradient: torch.Tensor, output_size: Sequence[int], input_size: Sequence[int], *scales: float | None
-) -> torch.Tensor:
-    """Along each dimension, resampling the places themselves tells where each element came from."""
-    for dim, (length, scale) in enumerate(zip_longest(output_size, scales), start=2):
-        places = torch.arange(input_size[dim], dtype=torch.float32, device=gradient.device)
-        sources = aten.upsample_nearest1d.default(places[None, None], [length], scale).flatten().long()
-        shape = [*gradient.shape[:dim], input_size[dim], *gradient.shape[dim + 1 :]]
-        gradient = gradient.new_zeros(shape).index_add_(dim, sources, gradient)
-    return gradient
+@decomposes(aten.addbmm.default)
+def _addbmm(x: torch.Tensor, first: torch.Tensor, second: torch.Tensor, **factors: Any) -> torch.Tensor:
+    require(first.ndim == second.ndim == 3 and (len(first), first.size(2)) == second.shape[:2])
+    return torch.addmm(x, first.transpose(0, 1).flatten(1), second.flatten(0, 1), **factors)
 
 
 @decomposes(aten._efficientzerotensor)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from anygpu.backend.library import aten
+from anygpu.backend.lowerings import functions
 from anygpu.backend.lowerings.creation import element_numbers
 from anygpu.backend.lowerings.table import Call, Operand, lowers, require
 from anygpu.compiler import ordered
@@ -49,6 +50,10 @@ def _require_indices(indices: Node, size: int) -> None:
 
 def _with_a_dimension(x: Node) -> Node:
     return x if x.rank else x.graph.reindex(x, (1,), lambda index: ())
+
+
+def _target(call: Call) -> Node:
+    return call.tracer.target(torch.atleast_1d(call.meta_args[0]))
 
 
 def _select(call: Call, x: Node, shape: Shape, selection: Selection, indices: Sequence[Node | None]) -> Node:
@@ -117,7 +122,7 @@ def _index_put(call: Call, x: Node, indices: Sequence[Node | None], values: Node
 
 
 def _slices(x: Node, dim: int, indices: Node, values: Node) -> tuple[range, Selection]:
-    require(x.rank and values.dtype is x.dtype and indices.rank <= 1)
+    require(values.dtype is x.dtype and indices.rank <= 1)
     shape, spanned, selection = _advanced(x, [None] * (dim % x.rank) + [_with_a_dimension(indices)], wraps=False)
     require(values.shape == shape)
     return spanned, selection
@@ -125,16 +130,19 @@ def _slices(x: Node, dim: int, indices: Node, values: Node) -> tuple[range, Sele
 
 @lowers(aten.index_add_.default, meta=lambda x, *args, **kwargs: aten.index_add.default(x, *args, **kwargs))
 def _index_add(call: Call, x: Node, dim: int, indices: Node, values: Node, alpha: Operand = 1) -> None:
+    x, values = _with_a_dimension(x), _with_a_dimension(values)
     spanned, selection = _slices(x, dim, indices, values)
-    scaled = call.graph.map(PRODUCT.function, x.dtype.computed_as, values, call.node(alpha, x.dtype.computed_as))
-    ordered.scatter(call.tracer.target(call.meta_args[0]), scaled, selection, spanned, SUM)
+    if alpha != 1:
+        values = call.graph.map(PRODUCT.function, x.dtype.computed_as, values, call.node(alpha, x.dtype.computed_as))
+    ordered.scatter(_target(call), values, selection, spanned, SUM)
 
 
 @lowers(aten.index_copy_.default)
 def _index_copy(call: Call, x: Node, dim: int, indices: Node, values: Node) -> None:
     require(indices.dtype is int64)
+    x, values = _with_a_dimension(x), _with_a_dimension(values)
     spanned, selection = _slices(x, dim, indices, values)
-    ordered.scatter(call.tracer.target(call.meta_args[0]), values, selection, spanned, None)
+    ordered.scatter(_target(call), values, selection, spanned, None)
 
 
 def _along(x: Node, dim: int, indices: Node) -> Selection:
@@ -166,33 +174,48 @@ def _replace_at(x: Value, value: Value, place: Value, wanted: Value) -> Value:
 def _scatter(call: Call, x: Node, dim: int, indices: Node, source: Operand, reduce: str | None = None) -> Node | None:
     if indices.size == 0:
         return None
-    require(x.rank and indices.rank and reduce in _COMBINES and getattr(source, "dtype", x.dtype) is x.dtype)
-    graph, dim = call.graph, dim % x.rank
-    selection = _along(x, dim, indices)
-    if not isinstance(source, Node) and reduce is None and indices.shape == (*x.shape[:dim], 1, *x.shape[dim + 1 :]):
+    require(reduce in _COMBINES and getattr(source, "dtype", x.dtype) is x.dtype)
+    graph, dim, indices = call.graph, dim % max(x.rank, 1), _with_a_dimension(indices)
+    selection, is_fill = _along(_with_a_dimension(x), dim, indices), not isinstance(source, Node) and reduce is None
+    if is_fill and x.rank and indices.shape == (*x.shape[:dim], 1, *x.shape[dim + 1 :]):
         # One index for each line, as in the gradient of a loss: a comparison, which fuses with its neighbours.
         wanted = Node(graph, indices.shape, int64, lambda at: Checked(indices.at(at), x.shape[dim], wraps=False))
         places = element_numbers(graph, x.shape, int64, tuple(int(each == dim) for each in range(x.rank)))
         return graph.map(_replace_at, x.dtype, x, call.node(source, x.dtype), places, graph.copy(wanted))
-    values = call.node(source, x.dtype)
-    values = graph.reindex(values, indices.shape, lambda index: index[: values.rank])
-    ordered.scatter(call.tracer.target(call.meta_args[0]), values, selection, [dim], _COMBINES[reduce])
+    given = call.node(source, x.dtype)
+    values = graph.reindex(given, indices.shape, lambda index: index[: given.rank])
+    ordered.scatter(_target(call), values, selection, [dim], _COMBINES[reduce])
     return None
 
 
 lowers(aten.scatter_add_.default)(functools.partial(_scatter, reduce="sum"))
 
 
+def _mean(total: Value, count: Value) -> Value:
+    divisor = maximum(count, 1)
+    if total.dtype.is_float:
+        return total / divisor.to(total.dtype)
+    return functions.floored_quotient(total.to(int64), divisor.to(int64)).to(total.dtype)
+
+
 @lowers(aten.scatter_reduce_.two)
 def _scatter_reduce(
     call: Call, x: Node, dim: int, indices: Node, source: Node, reduce: str, include_self: bool = True
-) -> None:
-    combine: Combine | None = _COMBINES.get(reduce)
-    require(combine, f"with reduce={reduce}")
+) -> Node | None:
+    how = "sum" if reduce == "mean" else reduce
+    combine: Combine | None = _COMBINES.get(how)
+    require(combine and not (reduce == "mean" and x.dtype is bool_))
     assert combine is not None
     if not include_self:
         _scatter(call, x, dim, indices, call.graph.constant(combine.identity(x.dtype), x.dtype))
-    _scatter(call, x, dim, indices, source, reduce)
+    _scatter(call, x, dim, indices, source, how)
+    if reduce != "mean" or indices.size == 0:
+        return None
+    graph, lines, indices = call.graph, _with_a_dimension(x), _with_a_dimension(indices)
+    counts, dim = graph.copy(graph.constant(include_self, int32, lines.shape)), dim % lines.rank
+    ordered.scatter(counts, graph.constant(1, int32, indices.shape), _along(lines, dim, indices), [dim], SUM)
+    counts = graph.view(counts, x.shape, counts.strides[: x.rank], 0)
+    return graph.map(_mean, x.dtype.computed_as, call.tracer.target(call.meta_args[0]), counts)
 
 
 @lowers(aten.flip)

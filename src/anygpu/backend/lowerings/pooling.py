@@ -57,7 +57,8 @@ class _Sliding(NamedTuple):
     def start(self, window: Affine) -> Affine:
         return window * self.stride - self.padding
 
-    def reach(self, window: Affine) -> Affine | int:
+    @property
+    def reach(self) -> int:
         return (self.length - 1) * self.dilation + 1
 
     def element_count(self, window: Affine) -> Affine:
@@ -70,30 +71,6 @@ class _Sliding(NamedTuple):
 
     def last_covering(self, place: Affine) -> Affine:
         return place + self.padding if self.stride == 1 else _computed(_Quotient(self.stride), place + self.padding)
-
-
-class _Adaptive(NamedTuple):
-    """`windows` windows that share `size` elements as evenly as they can."""
-
-    size: int
-    windows: int
-
-    def start(self, window: Affine) -> Affine:
-        return _computed(operator.floordiv, window * self.size, self.windows)
-
-    def reach(self, window: Affine) -> Affine | int:
-        return self.element_count(window)
-
-    def element_count(self, window: Affine) -> Affine:
-        stop = _computed(operator.floordiv, (window + 1) * self.size + (self.windows - 1), self.windows)
-        return stop - self.start(window)
-
-    @property
-    def most_covering(self) -> int:
-        return -(-self.windows // self.size) + 1
-
-    def last_covering(self, place: Affine) -> Affine:
-        return _computed(operator.floordiv, (place + 1) * self.windows - 1, self.size)
 
 
 def _sliding(
@@ -159,7 +136,7 @@ def _max_pool(
     return largest, graph.map(_place_of_rank, int32, ranks)
 
 
-def _divided(value: Expr, axes: Sequence[Any], window: Index, divisor: int | None) -> Expr:
+def _divided(value: Expr, axes: Sequence[_Sliding], window: Index, divisor: int | None) -> Expr:
     dtype = value.dtype.computed_as
     counts = [_number(axis.element_count(at)) for axis, at in zip(axes, window[-len(axes) :], strict=True)]
     count = (
@@ -188,7 +165,9 @@ def _average_pool(
     )
 
 
-def _gathered(gradient: Node, x: Node, axes: Sequence[Any], share: Callable[[Index, Index, Expr | None], Expr]) -> Node:
+def _gathered(
+    gradient: Node, x: Node, axes: Sequence[_Sliding], share: Callable[[Index, Index, Expr | None], Expr]
+) -> Node:
     """For each element of `x`, the sum of `share(place, window, covers)` over the windows that may cover it."""
     rank = len(axes)
 
@@ -196,7 +175,7 @@ def _gathered(gradient: Node, x: Node, axes: Sequence[Any], share: Callable[[Ind
         place, covers, window = index[:-rank], None, list(index[: -2 * rank])
         for axis, at, back, count in zip(axes, place[-rank:], index[-rank:], gradient.shape[-rank:], strict=True):
             window.append(axis.last_covering(at) - back)
-            inside = Apply(is_below, bool_, _number(at - axis.start(window[-1])), _number(axis.reach(window[-1])))
+            inside = Apply(is_below, bool_, _number(at - axis.start(window[-1])), _number(axis.reach))
             covers = both(covers, both(within(window[-1], count), inside))
         return masked(cast(share(place, tuple(window), covers), x.dtype.computed_as), covers, 0)
 
@@ -250,12 +229,6 @@ def _max_pool_backward(
     return _gathered(gradient, x, axes, share)
 
 
-def _spread(gradient: Node, x: Node, axes: Sequence[Any], divisor: int | None = None) -> Node:
-    return _gathered(
-        gradient, x, axes, lambda _, window, covers: _divided(gradient.at(window, covers), axes, window, divisor)
-    )
-
-
 @lowers(aten.avg_pool2d_backward.default, aten.avg_pool3d_backward.default)
 def _average_pool_backward(
     call: Call,
@@ -268,9 +241,7 @@ def _average_pool_backward(
     counts_padding: bool,
     divisor: int | None,
 ) -> Node:
-    return _spread(gradient, x, _sliding(call, x, length, stride, padding, 1, counts_padding), divisor)
-
-
-@lowers(aten._adaptive_avg_pool2d_backward.default)
-def _adaptive_pool_backward(call: Call, gradient: Node, x: Node) -> Node:
-    return _spread(gradient, x, [_Adaptive(*sizes) for sizes in zip(x.shape[-2:], gradient.shape[-2:], strict=True)])
+    axes = _sliding(call, x, length, stride, padding, 1, counts_padding)
+    return _gathered(
+        gradient, x, axes, lambda _, window, covers: _divided(gradient.at(window, covers), axes, window, divisor)
+    )

@@ -1,0 +1,62 @@
+"""What kernels share that are written for one item at a time: the loop over the items, vectors, and bisection."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from anygpu.lang.control import Variable, group_id, group_size, loop, thread_id
+from anygpu.lang.memory import Pointer
+from anygpu.lang.values import Value, call, lane_numbers, minimum, where
+from anygpu.lang.view import Axis
+
+
+def each_item(body: Callable[..., None], items: Axis, share: Value, *arguments: Any) -> None:
+    """Calls `body(*index, *arguments)` for the workgroup's share of the items."""
+    start = group_id().to(share.dtype) * share
+    stop = start + minimum(share, items.size - start)
+    if group_size() > 1:
+        for item in loop(start + thread_id().to(share.dtype), stop, group_size(), name="item"):
+            body(*items.digits(item), *arguments)
+        return
+    for run in items.runs(start, stop):
+        for last in loop(run.first, run.stop, name="item"):
+            body(*run.outer_digits, last, *arguments)
+
+
+class Lanes(NamedTuple):
+    """A dimension of `length` elements, of which an item takes one vector. Only CPUs may read beyond its end."""
+
+    length: Value
+    numbers: range
+
+    @property
+    def width(self) -> int:
+        return len(self.numbers)
+
+    def places(self, item: Value) -> Value:
+        """Lanes beyond the end repeat the last element."""
+        if self.width == 1:
+            return item
+        return minimum(item * self.width + lane_numbers(self.width, item.dtype), self.length - 1)
+
+    def load(self, line: Pointer, item: Value) -> Value:
+        return line.load(item * self.width, self.width)
+
+    def store(self, line: Pointer, item: Value, value: Value) -> None:
+        line.store(item * self.width, value.spread(self.width), count=self.length - item * self.width)
+
+
+def bisect(start: Value, stop: Value, is_before: Callable[[Value], Value], width: int = 1) -> Value:
+    """The first place from `start` on where `is_before` fails, or `stop`. It is asked only about places in between.
+
+    All lanes take the same number of steps, with no branch.
+    """
+    length = stop - start
+    low, high = Variable(start.spread(width), "low"), Variable(stop.spread(width), "high")
+    for _ in loop(0, 8 * length.dtype.size - call("clz", length), name="halving"):
+        middle = low.get() + ((high.get() - low.get()) >> 1)
+        goes_on = is_before(minimum(middle, stop - 1)) & (middle < high.get())
+        low.set(where(goes_on, middle + 1, low.get()))
+        high.set(where(goes_on, high.get(), middle))
+    return low.get()
