@@ -80,12 +80,10 @@ def report(when: str, model: Any, tokenizer: Any, held_out: torch.Tensor, prompt
     losses = [model(window, labels=window).loss for window in held_out.to(model.device).split(1)]
     print(f"\nHeld-out loss {when}: {torch.stack(losses).mean().item():.3f}", flush=True)
     torch.manual_seed(0)
-    # Top-k sampling would need a sort, for which anygpu has no kernel.
     sample = model.generate(
         **tokenizer(prompt, return_tensors="pt").to(model.device),
         max_new_tokens=40,
         do_sample=True,
-        top_k=0,
         temperature=0.7,
         pad_token_id=tokenizer.eos_token_id,
     )

@@ -2,6 +2,7 @@
 
 import warnings
 
+import cpu_only
 import pytest
 import torch
 from support import MINIMAL, NATIVE
@@ -166,8 +167,8 @@ def test_out_of_memory(make):
 
 
 def test_strict_mode_refuses_the_cpu():
-    with pytest.raises(NotImplementedError, match=r"aten::special_airy_ai.*ANYGPU_STRICT"):
-        torch.special.airy_ai(ones(3))
+    with pytest.raises(NotImplementedError, match=r"cpu_only::sine.*ANYGPU_STRICT"):
+        cpu_only.sine(ones(3))
 
 
 @pytest.fixture
@@ -180,7 +181,7 @@ def test_the_fallback_warns_once_for_each_operator(lenient):
     values = torch.rand(5)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        for function in (torch.special.airy_ai, torch.special.bessel_y0):
+        for function in (cpu_only.sine, cpu_only.cosine):
             for length in (5, 3):
                 result = function(values[:length].to(NATIVE))
                 assert result.device == torch.device(NATIVE)
@@ -193,11 +194,8 @@ def test_the_fallback_warns_once_for_each_operator(lenient):
 @pytest.mark.parametrize(
     "function",
     [
-        lambda x: x.t()[1:].digamma_(),
-        lambda x: torch.special.airy_ai(x, out=x.new_empty(0)),
-        lambda x: functional.adaptive_max_pool2d(x[None], 3),
-        lambda x: functional.interpolate(x[None, None], scale_factor=1.7, mode="bicubic"),
-        lambda x: x.view(-1).sort().values,
+        lambda x: cpu_only.sine_(x.t()[1:]),
+        lambda x: cpu_only.sine(x, out=x.new_empty(0)),
         lambda x: torch.view_as_complex(x.view(8, 2)).conj().resolve_conj().imag,
     ],
 )

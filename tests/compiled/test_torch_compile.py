@@ -4,6 +4,7 @@ import copy
 import json
 import warnings
 
+import cpu_only
 import pytest
 import torch
 from support import HOPPER, MINIMAL, NATIVE, results
@@ -145,13 +146,13 @@ def test_graph_breaks():
 
 def test_an_operator_without_a_kernel_runs_as_it_would_eagerly(monkeypatch):
     def function(x):
-        return (x * 2).sort(1).values.cumsum(1) + x.cpu().sum(0).to(x.device)
+        return cpu_only.sine(x * 2).cumsum(1) + x.cpu().sum(0).to(x.device)
 
-    with pytest.raises(NotImplementedError, match="no device kernel for aten::sort"):
+    with pytest.raises(NotImplementedError, match="no device kernel for cpu_only::sine"):
         compiled(function)(torch.randn(4, 6, device=NATIVE))
     monkeypatch.delenv("ANYGPU_STRICT")
     with warnings.catch_warnings(action="ignore", category=FallbackWarning):
-        assert_compiled_matches_cpu(function, torch.randn(4, 6))
+        assert_compiled_matches_cpu(function, torch.randn(4, 6), gradients=False)
 
 
 def test_shapes_that_depend_on_data():

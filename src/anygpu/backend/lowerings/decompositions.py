@@ -53,12 +53,6 @@ def _dropout(x: torch.Tensor, probability: float, train: bool | None) -> tuple[t
     return x * kept * (0.0 if probability == 1 else 1 / (1 - probability)), kept
 
 
-@decomposes(aten.addbmm.default)
-def _addbmm(x: torch.Tensor, first: torch.Tensor, second: torch.Tensor, **factors: Any) -> torch.Tensor:
-    require(first.ndim == second.ndim == 3 and (len(first), first.size(2)) == second.shape[:2])
-    return torch.addmm(x, first.transpose(0, 1).flatten(1), second.flatten(0, 1), **factors)
-
-
 @decomposes(aten._efficientzerotensor)
 def _zeros(shape: Sequence[int], **options: Any) -> torch.Tensor:
     return torch.zeros(shape, dtype=options.get("dtype"), device="meta")
