@@ -24,7 +24,9 @@ def test_sorting_is_stable(shape, device):
 @pytest.mark.parametrize("dtype", [torch.int64, torch.bfloat16, torch.int8, torch.bool])
 def test_every_kind_of_key_sorts_downwards(dtype, device):
     x = torch.randint(-(2**62), 2**62, (20001, 2)) if dtype == torch.int64 else torch.randint(-99, 99, (20001, 2))
-    assert_matches_cpu(lambda x: x.sort(dim=0, descending=True, stable=True), x.to(dtype), device=device, gradients=False)
+    assert_matches_cpu(
+        lambda x: x.sort(dim=0, descending=True, stable=True), x.to(dtype), device=device, gradients=False
+    )
 
 
 @both_schedules
@@ -55,7 +57,9 @@ def test_scatter_add_is_right_and_repeatable(line, device):
     target, indices, values = torch.randn(90, *line), skewed(90, 5000), torch.randn(5000, *line)
     first, second = (target.to(device).index_add_(0, indices.to(device), values.to(device)).cpu() for _ in range(2))
     assert first.equal(second)
-    torch.testing.assert_close(first.double(), target.double().index_add(0, indices, values.double()), atol=1e-3, rtol=0)
+    torch.testing.assert_close(
+        first.double(), target.double().index_add(0, indices, values.double()), atol=1e-3, rtol=0
+    )
 
 
 @pytest.mark.slow

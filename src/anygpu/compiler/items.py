@@ -10,7 +10,7 @@ from anygpu.compiler.graph import Graph, Node
 from anygpu.compiler.index import dense_strides
 from anygpu.compiler.instructions import index_type
 from anygpu.compiler.steps import Handwritten
-from anygpu.kernels.items import Lanes, each_item
+from anygpu.kernels.items import TILE, TILE_BITS, Lanes, Tiling, each_item
 from anygpu.lang.arguments import Buffer, Parameter
 from anygpu.lang.dtypes import DType
 from anygpu.lang.kernel import KernelCall
@@ -40,6 +40,13 @@ def lanes(graph: Graph, length: int) -> tuple[Lanes, int]:
     """A dimension in vectors on CPUs, and how many items that makes."""
     width = 1 if graph.capabilities.parallel_groups else graph.capabilities.vector_bytes // 4
     return Lanes(length, range(width)), -(-length // width)  # type: ignore[arg-type]
+
+
+def tiling(rows: int, length: int) -> tuple[Tiling, int]:
+    """With its number of workgroups."""
+    bits = min((length - 1).bit_length(), TILE_BITS)
+    runs = -(-length >> bits)
+    return Tiling(rows, length, runs, bits), -(-(rows * runs << bits) // TILE)  # type: ignore[arg-type]
 
 
 def _nodes(tree: Any) -> Iterator[Node]:

@@ -20,8 +20,10 @@ from anygpu.compiler.index import (
     volume,
 )
 from anygpu.compiler.instructions import index_type
-from anygpu.compiler.items import flattened, permuted
+from anygpu.compiler.items import flattened, launch, permuted, tiling
 from anygpu.compiler.steps import Loop, Store
+from anygpu.kernels.items import TILE
+from anygpu.kernels.scan import OWN_BITS, scan_tiles
 from anygpu.tuning import loops as loop_tuning
 
 
@@ -34,7 +36,9 @@ def scan(combine: Combine, node: Node, dim: int) -> Node:
     graph, dtype, length = node.graph, node.dtype.computed_as, node.shape[dim]
     if length <= 1 or node.size == 0:
         return graph.cast(node, dtype)
-    block = loop_tuning.scan_block(node.size // length, length, graph.capabilities)
+    # Work-items that each walk along a contiguous row of their own would share no access to memory.
+    in_tiles = graph.capabilities.parallel_groups and math.prod(node.shape[dim + 1 :]) == 1 and length > 1 << OWN_BITS
+    block = min(length, TILE) if in_tiles else loop_tuning.scan_block(node.size // length, length, graph.capabilities)
     shape = (*node.shape[:dim], -(-length // block), block, *node.shape[dim + 1 :])
 
     def or_identity(source: Node, index: Index) -> Expr:
@@ -45,11 +49,15 @@ def scan(combine: Combine, node: Node, dim: int) -> Node:
         return _replaced(index, dim, [index[dim] * block + index[dim + 1]], 2)
 
     blocks = Node(graph, shape, dtype, lambda index: or_identity(node, unblocked(index)), [node])
+    totals = scan(combine, graph.reduce(combine, blocks, [dim + 1], keepdim=False), dim) if block < length else None
+    if in_tiles:
+        result, (tiles, groups) = graph.empty(node.shape, dtype), tiling(node.size // length, length)
+        launch(scan_tiles, (*combine, node, totals, result, tiles), [result], groups)
+        return result
     loop_variables = variables(shape)
     index = index_of(loop_variables)
     value: Expr = Reduce(combine, blocks.at(index), running=True)
-    if block < length:
-        totals = scan(combine, graph.reduce(combine, blocks, [dim + 1], keepdim=False), dim)
+    if totals:
         value = Apply(combine.function, dtype, or_identity(totals, _replaced(index, dim, [index[dim] - 1], 2)), value)
     result = graph.empty(node.shape, dtype, dense_strides(node.shape, node.strides))
     assert result.placement is not None

@@ -8,8 +8,9 @@ from anygpu.compiler.combines import MINIMUM
 from anygpu.compiler.expressions import Apply, Constant, Position, cast
 from anygpu.compiler.graph import Node
 from anygpu.compiler.index import Affine
-from anygpu.compiler.items import flattened, for_each, launch
+from anygpu.compiler.items import flattened, for_each, launch, tiling
 from anygpu.kernels import sort
+from anygpu.kernels.items import TILE
 from anygpu.lang.dtypes import int32, uint64
 from anygpu.lang.values import Value, where
 
@@ -40,10 +41,8 @@ def sorted_items(keys: Node) -> sort.Items:
         return source
     nodes, target = new_items()
     if graph.capabilities.parallel_groups or length <= _LONGEST_NETWORK:
-        bits = min((length - 1).bit_length(), sort.TILE_BITS)
-        run, share = 1 << bits, _MERGE_SHARE
-        runs = -(-length // run)
-        launch(sort.by_network, (source, target, rows, length, runs, bits), nodes, -(-rows * runs * run // sort.TILE))
+        (tiles, groups), run, share = tiling(rows, length), TILE, _MERGE_SHARE
+        launch(sort.by_network, (source, target, tiles), nodes, groups)
     else:
         cores_per_row = max(graph.capabilities.compute_units // max(rows, 1), 1)
         run = share = min(max(-(-length // cores_per_row), _CPU_RUNS[0]), _CPU_RUNS[1], length)

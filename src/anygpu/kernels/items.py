@@ -1,4 +1,4 @@
-"""What kernels share that are written for one item at a time: the loop over the items, vectors, and bisection."""
+"""What kernels share that are written for one item at a time: their loop, vectors, tiles and bisection."""
 
 from __future__ import annotations
 
@@ -9,6 +9,10 @@ from anygpu.lang.control import Variable, group_id, group_size, loop, thread_id
 from anygpu.lang.memory import Pointer
 from anygpu.lang.values import Value, call, lane_numbers, minimum, where
 from anygpu.lang.view import Axis
+
+#: The elements that a workgroup holds in local memory. Sorting 64-bit keys, they fill 24 KB.
+TILE_BITS = 11
+TILE = 1 << TILE_BITS
 
 
 def each_item(body: Callable[..., None], items: Axis, share: Value, *arguments: Any) -> None:
@@ -45,6 +49,34 @@ class Lanes(NamedTuple):
 
     def store(self, line: Pointer, item: Value, value: Value) -> None:
         line.store(item * self.width, value.spread(self.width), count=self.length - item * self.width)
+
+
+class Tiling(NamedTuple):
+    """Rows in runs of 2^`bits` slots. A workgroup takes as many as fill a tile: several rows, or part of one."""
+
+    row_count: Value
+    length: Value
+    runs_per_row: Value
+    bits: Value
+
+    def first_run(self) -> Value:
+        return group_id().to(self.bits.dtype) << (TILE_BITS - self.bits)
+
+    def used_slots(self) -> Value:
+        return minimum(self.row_count * self.runs_per_row - self.first_run(), TILE >> self.bits) << self.bits
+
+    def locator(self) -> Callable[[Value], tuple[Value, Value]]:
+        """From a slot of the tile to its element's address, and whether there is one."""
+        first_row = self.first_run() // self.runs_per_row
+        first_place = (self.first_run() - first_row * self.runs_per_row) << self.bits
+
+        def locate(slot: Value) -> tuple[Value, Value]:
+            slot = slot.to(self.bits.dtype)
+            row, place = first_row + (slot >> self.bits), first_place + (slot & ((1 << self.bits) - 1))
+            exists = (row < self.row_count) & (place < self.length)
+            return where(exists, row, 0) * self.length + place, exists
+
+        return locate
 
 
 def bisect(start: Value, stop: Value, is_before: Callable[[Value], Value], width: int = 1) -> Value:

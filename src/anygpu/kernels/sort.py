@@ -8,15 +8,12 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from anygpu.kernels.items import Lanes, bisect
-from anygpu.lang.control import Variable, barrier, group_id, group_size, loop, thread_id, when
+from anygpu.kernels.items import TILE, Lanes, Tiling, bisect
+from anygpu.lang.control import Variable, barrier, group_size, loop, thread_id, when
 from anygpu.lang.dtypes import bool_, int32, uint32, uint64
 from anygpu.lang.memory import Pointer, array
 from anygpu.lang.values import Int, Value, as_value, literal, maximum, minimum, where
 
-#: The items that a workgroup sorts in local memory. With 64-bit keys they fill 24 KB.
-TILE_BITS = 11
-TILE = 1 << TILE_BITS
 _BUCKETS = 256
 
 Item = tuple[Value, ...]
@@ -87,24 +84,16 @@ def _meet() -> None:
         barrier()
 
 
-def by_network(source: Items, target: Items, row_count: Value, length: Value, runs_per_row: Value, bits: Value) -> None:
-    """Sorts runs of 2^`bits` items by Batcher's bitonic network. A workgroup takes as many as fill a tile."""
+def by_network(source: Items, target: Items, tiling: Tiling) -> None:
+    """Sorts each run by Batcher's bitonic network."""
     cells = Items(tuple(array("local", plane.dtype, TILE, "cells") for plane in source.planes))
-    first_run, run_count = group_id().to(length.dtype) << (TILE_BITS - bits), row_count * runs_per_row
-    used = (minimum(run_count - first_run, TILE >> bits) << bits).to(int32)
-
-    def locate(slot: Value) -> tuple[Value, Value]:
-        run, within = first_run + (slot.to(length.dtype) >> bits), slot.to(length.dtype) & ((1 << bits) - 1)
-        row = run // runs_per_row
-        place = ((run - row * runs_per_row) << bits) + within
-        return row * length + place, place < length
-
+    used, locate = tiling.used_slots().to(int32), tiling.locator()
     for slot in loop(thread_id(), used, group_size(), name="slot"):
         address, exists = locate(slot)
         last = tuple(literal(plane.dtype.highest, plane.dtype) for plane in source.planes)
         cells.put(slot, _choose(exists, source.get(address, exists), last))
     _meet()
-    for level in loop(0, bits.to(int32), name="level", never_empty=True):
+    for level in loop(0, tiling.bits.to(int32), name="level", never_empty=True):
         for step in loop(0, level + 1, name="step", never_empty=True):
             distance = 1 << (level - step)
             # A level's first step compares mirror images, so that every comparison sorts upwards.

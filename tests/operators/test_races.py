@@ -1,0 +1,25 @@
+"""The hand-written GPU kernels of operators under Oclgrind."""
+
+import pytest
+from tests.kernels.test_oclgrind import pytestmark, run_under_oclgrind  # noqa: F401
+
+
+@pytest.mark.slow
+def test_sorting_scans_scatters_and_sampling():
+    source = """
+r = torch.randn
+check(lambda x: x.sort(stable=True), r(3, 21))
+check(lambda x: x.sort(stable=True), torch.randint(99, (2100,)))
+check(lambda x: x.topk(2), r(2, 131))
+check(lambda x: x.cumsum(1), r(3, 21))
+check(lambda x: x.cumsum(0), torch.randint(9, (2100,)))
+check(lambda x, i, v: x.index_add_(0, i, v), r(3, 4), torch.randint(3, (70,)), r(70, 4))
+check(lambda x, edges: torch.bucketize(x, edges), r(9), r(5).msort())
+check(lambda x: F.interpolate(x, size=(5, 3), mode="bicubic"), r(1, 2, 3, 4))
+check(lambda g: torch.ops.aten.upsample_linear1d_backward(g, [7], [1, 2, 3], False), r(1, 2, 7))
+check(lambda x: F.adaptive_max_pool2d(x, 2), r(1, 3, 5))
+grids = r(1, 2, 2, 3), r(1, 2, 3, 3), r(1, 2, 3, 2)
+check(lambda *t: torch.ops.aten.grid_sampler_2d_backward(*t, 0, 0, True, [True, True]), *grids)
+check(lambda x, t: F.ctc_loss(x, t, [5, 4], [2, 1]), r(5, 2, 3), torch.tensor([[1, 2], [2, 2]]))
+"""
+    assert run_under_oclgrind(source, "minimal") == []

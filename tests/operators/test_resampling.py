@@ -1,0 +1,55 @@
+"""Interpolation, grid sampling and CTC with gradients, on both schedules, at sizes with whole and ragged vectors."""
+
+import pytest
+import torch
+from support import MINIMAL, NATIVE, assert_matches_cpu
+from torch.nn import functional
+
+pytestmark = pytest.mark.parametrize("device", [NATIVE, pytest.param(MINIMAL, marks=pytest.mark.slow)])
+CLOSE = {"atol": 1e-4, "rtol": 1e-4}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"mode": "bilinear", "size": (70, 9), "align_corners": True},
+        {"mode": "bicubic", "scale_factor": (1.7, 0.6)},
+        {"mode": "bicubic", "scale_factor": 0.3, "antialias": True},
+        {"mode": "nearest-exact", "scale_factor": 2.3},
+        {"mode": "area", "size": (40, 5)},
+    ],
+    ids=lambda settings: settings["mode"],
+)
+def test_interpolation(settings, layout, device):
+    def resize(x):
+        result = functional.interpolate(x.contiguous(memory_format=layout), **settings)
+        assert result.is_contiguous(memory_format=layout)
+        return result
+
+    assert_matches_cpu(resize, torch.randn(2, 11, 23, 37), device=device, **CLOSE)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("mode", "padding"), [("bilinear", "reflection"), ("bicubic", "zeros"), ("nearest", "border")])
+def test_grid_sampling(mode, padding, device):
+    def sample(x, grid):
+        return functional.grid_sample(x, grid, mode, padding, align_corners=False)
+
+    assert_matches_cpu(sample, torch.randn(2, 20, 9, 13), torch.randn(2, 7, 11, 2), device=device, **CLOSE)
+
+
+def test_a_grid_that_is_far_away_reads_nothing(device):
+    grid = torch.tensor([[1e30, 0], [0, -1e30], [3e9, -3e9], [0, 0]]).view(1, 1, 4, 2)
+    sampled = functional.grid_sample(torch.ones(1, 1, 3, 3).to(device), grid.to(device), align_corners=True)
+    assert sampled.flatten().tolist() == [0, 0, 0, 1]
+
+
+@pytest.mark.slow
+def test_ctc_with_ragged_empty_and_impossible_targets(device):
+    def loss(scores, targets):
+        lengths = [300, 41, 7, 3], [140, 9, 0, 5]
+        return functional.ctc_loss(scores.log_softmax(2), targets, *lengths, reduction="none", zero_infinity=True)
+
+    assert_matches_cpu(loss, torch.randn(300, 4, 6), torch.randint(1, 6, (4, 150)), device=device, atol=2e-3, rtol=1e-4)
