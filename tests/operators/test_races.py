@@ -1,6 +1,7 @@
 """The hand-written GPU kernels of operators under Oclgrind."""
 
 import pytest
+
 from tests.kernels.test_oclgrind import pytestmark, run_under_oclgrind  # noqa: F401
 
 
