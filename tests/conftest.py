@@ -11,6 +11,11 @@ from hypothesis import settings
 
 import anygpu  # noqa: F401
 
+# Looking for doctests would import each folder's conftest under the same name.
+collect_ignore_glob = ["*conftest.py"]
+# Importing PyTorch's OpInfos would forbid every later test to set a flag such as TF32's.
+torch.backends.disable_global_flags = lambda: None
+
 settings.register_profile("anygpu", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("anygpu")
 

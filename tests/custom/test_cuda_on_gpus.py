@@ -5,17 +5,17 @@ from pathlib import Path
 import offline
 import pytest
 from cuda_checks import FOLDER
+from oclgrind import needs_oclgrind, run_under_oclgrind
 
 from anygpu.kernels.cuda.block import has_warps
 from anygpu.kernels.cuda.program import Program
 from anygpu.lang import dtypes
 from anygpu.lang.arguments import Buffer, Parameter
-from tests.kernels.test_oclgrind import DRIVER, run_under_oclgrind
 
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.skipif(not DRIVER.exists(), reason="Oclgrind is not installed")
+@needs_oclgrind
 def test_no_race_and_no_divergent_barrier():
     source = f"""
 import sys

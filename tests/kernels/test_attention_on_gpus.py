@@ -5,8 +5,8 @@ import re
 import offline
 import pytest
 import torch
+from oclgrind import needs_oclgrind, run_under_oclgrind
 from offline import GENERIC, meta, nvidia
-from test_oclgrind import DRIVER, run_under_oclgrind
 
 from anygpu.backend.lowerings.attention import BACKWARD, FORWARD
 from anygpu.kernels.attention.fma_schedule import FmaSchedule
@@ -15,7 +15,7 @@ from anygpu.lang.atoms.nvidia import mma_m8n8k4, mma_m16n8k8, mma_m16n8k16
 from anygpu.lang.dtypes import float16, tfloat32
 from anygpu.runtime.programs import reveal_hopper_instructions
 
-needs_oclgrind = pytest.mark.skipif(not DRIVER.exists(), reason="Oclgrind is not installed")
+needs_oclgrind = needs_oclgrind
 
 
 def sources(capabilities, schedule, dtype, size):

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import offline
 import pytest
-from test_oclgrind import DRIVER, run_under_oclgrind
+from oclgrind import needs_oclgrind, run_under_oclgrind
 
 from anygpu.compiler.dense import lu, qr, triangular
 from anygpu.compiler.dense.builder import Builder
@@ -38,7 +38,7 @@ def test_the_panels_keep_to_registers():
         assert offline.ptxas_spills(offline.ptx(source, "sm_90"), "sm_90") == 0
 
 
-@pytest.mark.skipif(not DRIVER.exists(), reason="Oclgrind is not installed")
+@needs_oclgrind
 def test_no_races_and_no_stray_accesses():
     source = """
 L, r = torch.linalg, torch.randn

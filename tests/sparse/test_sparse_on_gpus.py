@@ -5,7 +5,7 @@ from dataclasses import replace
 import offline
 import pytest
 import torch
-from kernels.test_oclgrind import DRIVER, run_under_oclgrind
+from oclgrind import needs_oclgrind, run_under_oclgrind
 from support import MINIMAL, NATIVE
 
 from anygpu.kernels.sparse import Product
@@ -18,7 +18,7 @@ from benchmarks.groups import sparse as matrices
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.skipif(not DRIVER.exists(), reason="Oclgrind is not installed")
+@needs_oclgrind
 def test_no_races_and_no_stray_accesses():
     source = """
 dense = torch.randn(20, 150) * (torch.rand(20, 150) < torch.tensor([0, 1, 0.1, 0.9, 0] * 4)[:, None])
