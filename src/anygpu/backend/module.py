@@ -153,8 +153,7 @@ def mem_get_info(device: DeviceLike = None) -> tuple[int, int]:
 def empty_cache() -> None:
     """Give the driver back every buffer that holds no tensor."""
     for opened in discovery.opened_devices():
-        opened.stages.empty_cache()
-        opened.allocator.empty_cache()
+        opened.empty_cache()
 
 
 def kernel_stats(device: DeviceLike = None) -> dict[str, int]:

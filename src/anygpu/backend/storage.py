@@ -47,15 +47,19 @@ class Lease:
         spare_numbers.append(self.number)
 
 
+class OutOfMemoryError(OutOfDeviceMemory, torch.OutOfMemoryError):
+    """An allocation, a launch or a copy found no room."""
+
+
+OutOfDeviceMemory.raised_as = OutOfMemoryError
+
+
 def out_of_memory(error: OutOfDeviceMemory) -> Exception:
-    return torch.OutOfMemoryError(str(error))
+    return error
 
 
 def _lease(device: Device, index: int, byte_count: int) -> Lease:
-    try:
-        block = device.allocator.allocate(byte_count)
-    except OutOfDeviceMemory as error:
-        raise out_of_memory(error) from None
+    block = device.allocator.allocate(byte_count)
     try:
         number = _spare_numbers.pop()
     except IndexError:

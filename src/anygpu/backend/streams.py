@@ -27,13 +27,15 @@ class Event(_Event):
         self, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False, external: bool = False
     ) -> None:
         self._enable_timing = enable_timing
+        self._device: Any = None
         self._marker: Any = None
         self._time: float | None = None
 
     def record(self, stream: Any = None) -> None:
-        self._marker = devices.opened(None if stream is None else stream.device).marker()
+        self._device = devices.opened(None if stream is None else stream.device)
+        self._marker = self._device.marker()
         if self._enable_timing:
-            self._marker.wait()
+            self.synchronize()
             self._time = time.perf_counter()
 
     def query(self) -> bool:
@@ -41,7 +43,7 @@ class Event(_Event):
 
     def synchronize(self) -> None:
         if self._marker is not None:
-            self._marker.wait()
+            self._device.wait(self._marker)
 
     def wait(self, stream: Any = None) -> None:
         """A device runs its work in order, and copies between devices wait, so there is nothing to do."""

@@ -7,10 +7,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.utils.deterministic
 
 from anygpu.backend import devices, storage
 from anygpu.backend.library import KERNELS, KEY, NAME, aten, kernel
 from anygpu.backend.private import memory, operators
+
+_WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_is_deterministic = torch.are_deterministic_algorithms_enabled
 
 for _name in ("view", "as_strided", "_reshape_alias", "unfold", "view_as_real", "view_as_complex", "is_set_to"):
     _view = getattr(aten, _name).default
@@ -30,6 +34,17 @@ def _blueprint(shape: Any, strides: Any, memory_format: Any, dtype: torch.dtype,
     return storage.Blueprint(shape, _meta(shape, strides, memory_format, dtype).stride(), dtype, index)
 
 
+def _fill_from(tensor: torch.Tensor, first_byte: int) -> None:
+    """In deterministic mode, new memory holds what it would on the CPU: NaN, or the largest integer."""
+    first, stop = (count // tensor.itemsize for count in (first_byte, tensor.untyped_storage().nbytes()))
+    if first < stop and getattr(torch.utils.deterministic, "fill_uninitialized_memory", True):
+        # As integers, since kernels do not know every dtype.
+        words = torch.empty(1, dtype=tensor.dtype, device="cpu").view(_WORDS[min(tensor.itemsize, 8)]).tolist()
+        fresh = tensor.detach().as_strided((stop - first, 1), (1, 1), first).view(_WORDS[min(tensor.itemsize, 8)])
+        for column, word in zip(fresh.unbind(1), words, strict=True):
+            column.fill_(word)
+
+
 @kernel(aten.empty.memory_format, aten.empty_strided.default)
 def _empty(
     shape: list[int],
@@ -41,7 +56,10 @@ def _empty(
     **_: Any,
 ) -> torch.Tensor:
     layout = tuple(shape), None if strides is None else tuple(strides), memory_format
-    return _blueprint(*layout, dtype or torch.get_default_dtype(), devices.index_of(device)).create([])
+    tensor = _blueprint(*layout, dtype or torch.get_default_dtype(), devices.index_of(device)).create([])
+    if _is_deterministic():
+        _fill_from(tensor, 0)
+    return tensor
 
 
 @kernel(aten.set_.source_Storage_storage_offset)
@@ -75,7 +93,11 @@ def _resize(tensor: torch.Tensor, shape: list[int], memory_format: torch.memory_
     if tensor.shape == tuple(shape) and memory_format is None:
         return tensor
     strides = _meta(shape, None, memory_format, tensor.dtype).stride()
-    return _set(tensor, tensor.untyped_storage(), int(tensor.storage_offset()), shape, strides)
+    old_bytes = tensor.untyped_storage().nbytes()
+    _set(tensor, tensor.untyped_storage(), int(tensor.storage_offset()), shape, strides)
+    if _is_deterministic():
+        _fill_from(tensor, old_bytes)
+    return tensor
 
 
 @kernel(aten.record_stream.default)

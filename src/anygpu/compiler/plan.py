@@ -12,7 +12,8 @@ from anygpu.compiler.memory_plan import byte_count, plan_memory
 from anygpu.compiler.scheduling import schedule
 from anygpu.lang.arguments import Late
 from anygpu.runtime.allocator import Block
-from anygpu.runtime.device import Device, Launch
+from anygpu.runtime.device import Device
+from anygpu.runtime.launch import Launch
 
 Entry = TypeVar("Entry")
 

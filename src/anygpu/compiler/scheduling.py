@@ -16,6 +16,7 @@ from anygpu.compiler.product_calls import product_call
 from anygpu.compiler.steps import Handwritten, Loop, Product, Step
 from anygpu.lang.capabilities import Capabilities
 from anygpu.lang.kernel import KernelCall
+from anygpu.runtime import watchdog
 from anygpu.runtime.profiling import Work
 
 #: A kernel moves forward to share a launch only if that makes at most this many bytes live sooner.
@@ -96,5 +97,6 @@ def schedule(graph: Graph, external: Collection[Storage]) -> list[Scheduled]:
         slots = batch_slots(calls[group[0]], len(group), capabilities)
         for part in (group[start : start + slots] for start in range(0, len(group), slots)):
             call = batched_call([calls[number] for number in part], slots) if slots > 1 else calls[part[0]]
-            result.append(Scheduled(call, _work([kernels[number] for number in part], kept)))
+            work = _work([kernels[number] for number in part], kept)
+            result += [Scheduled(*each) for each in watchdog.in_parts(call, work, capabilities)]
     return result

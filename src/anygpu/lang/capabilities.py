@@ -32,6 +32,10 @@ class Capabilities:
     buffer_bytes: int = 1 << 30
     memory_bytes: int = 1 << 30
     float64: bool = False
+    #: Whether float32 numbers below 2⁻¹²⁶ count as zero.
+    flushes_subnormals: bool = False
+    #: Whether the system may reset the device when a launch takes seconds.
+    has_watchdog: bool = False
     #: Whether 64-bit words have atomic operations.
     wide_atomics: bool = False
     #: Names of the special instructions in `anygpu.lang.atoms` that kernels may use.

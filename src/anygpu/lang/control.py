@@ -87,7 +87,8 @@ def free_registers() -> None:
 
 
 def group_id() -> Value:
-    return let(int32, 1, "group_id")
+    within, first = let(int32, 1, "group_id"), ir.current_trace().first_group
+    return within if first is None else let(int32, 1, "+", within, first)
 
 
 def group_size() -> int:

@@ -161,6 +161,8 @@ class Trace:
     has_barrier: bool = False
     #: Whether the same memory may be written as one type and read as another, which C otherwise rules out.
     puns_types: bool = False
+    #: The number of this launch's first workgroup, if it is a part of a longer one.
+    first_group: Symbol | None = None
 
     def __post_init__(self) -> None:
         self.open_blocks = [self.body]

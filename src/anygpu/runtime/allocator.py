@@ -181,7 +181,10 @@ class Allocator:
         raise self._exhausted(size)
 
     def _exhausted(self, size: int) -> OutOfDeviceMemory:
+        return self.shortage(f"{_amount(size)} were asked for")
+
+    def shortage(self, cause: str) -> OutOfDeviceMemory:
         return OutOfDeviceMemory(
-            f"anygpu is out of memory: {_amount(size)} were asked for, with {_amount(self.allocated)} in use and "
+            f"anygpu is out of memory: {cause}, with {_amount(self.allocated)} in use and "
             f"{_amount(self.reserved)} reserved of {_amount(self.budget)}; free tensors, or use a smaller batch"
         )

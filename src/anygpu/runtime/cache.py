@@ -5,12 +5,26 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
+import re
+import sys
 import tempfile
+import time
 from pathlib import Path
 
 import platformdirs
 
+_LIMIT_BYTES = 1 << 30
+#: The folders whose entries make way, least recently used first. Others hold a small file for each device.
+_EVICTED = "programs", "kernels", "verdicts", "self-tests"
 _DIGEST_BYTES = hashlib.sha256().digest_size
+_DISK_BLOCK_BYTES = 4096
+_DRAFT = "draft-"
+#: Only such files are ever deleted, since the folder may be one that holds the user's own.
+_OWN_NAME = re.compile(f"[0-9a-f]{{40}}|{_DRAFT}[a-z0-9_]{{8}}")
+_DRAFT_SECONDS = 3600
+
+#: What this process may still write before it measures the cache.
+_unmeasured_room = 0
 
 
 def directory() -> Path:
@@ -21,11 +35,20 @@ def _path(kind: str, key: str) -> Path:
     return directory() / kind / hashlib.sha256(key.encode()).hexdigest()[:40]
 
 
+def _is_trusted(status: os.stat_result) -> bool:
+    """Entries are executable code, so no other user may have written one. Windows guards each user's folders itself."""
+    return sys.platform == "win32" or (status.st_uid in (0, os.geteuid()) and not status.st_mode & 0o022)
+
+
 def read(kind: str, key: str) -> bytes | None:
+    path = _path(kind, key)
     try:
-        entry = _path(kind, key).read_bytes()
+        with path.open("rb") as file:
+            entry = file.read() if _is_trusted(os.fstat(file.fileno())) else b""
     except OSError:
         return None
+    with contextlib.suppress(OSError):
+        os.utime(path)
     # Drivers crash on a cut-off binary, so each entry starts with its own checksum.
     digest, content = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
     return content if hashlib.sha256(content).digest() == digest else None
@@ -35,12 +58,36 @@ def replace_file(path: Path, content: bytes) -> None:
     """Write a file in a folder of the cache, so that no reader meets half of it. Raises OSError."""
     directory().mkdir(mode=0o700, parents=True, exist_ok=True)
     path.parent.mkdir(mode=0o700, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-        draft = Path(scratch, path.name)
-        draft.write_bytes(content)
-        draft.replace(path)
+    descriptor, draft = tempfile.mkstemp(prefix=_DRAFT, dir=path.parent)
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(content)
+        os.replace(draft, path)
+    finally:
+        Path(draft).unlink(missing_ok=True)
 
 
 def write(kind: str, key: str, content: bytes) -> None:
+    global _unmeasured_room
     with contextlib.suppress(OSError):
         replace_file(_path(kind, key), hashlib.sha256(content).digest() + content)
+    _unmeasured_room -= len(content) + _DISK_BLOCK_BYTES
+    if _unmeasured_room < 0:
+        _unmeasured_room = _LIMIT_BYTES // 16
+        _shrink_to(_LIMIT_BYTES - _unmeasured_room)
+
+
+def _shrink_to(room: int) -> None:
+    """Takes no lock: a process that loses an entry to this compiles it again."""
+    entries = []
+    for kind in _EVICTED:
+        with contextlib.suppress(OSError), os.scandir(directory() / kind) as files:
+            for file in filter(lambda file: _OWN_NAME.fullmatch(file.name), files):
+                with contextlib.suppress(OSError):
+                    entries.append((file.stat().st_mtime, file.stat().st_size, file.name, file.path))
+    for used, size, name, path in sorted(entries, reverse=True):
+        room -= size + -size % _DISK_BLOCK_BYTES
+        # A draft stays behind when its writer is killed.
+        if room < 0 or (name.startswith(_DRAFT) and used < time.time() - _DRAFT_SECONDS):
+            with contextlib.suppress(OSError):
+                os.remove(path)

@@ -51,7 +51,10 @@ def _capabilities(device: cl.Device, kind: Kind) -> Capabilities:
     extensions = device.extensions.split()
     instructions, chip = builtin_instructions(device), device.name.partition(":")[0]
     local_bytes, buffer_bytes = device.local_mem_size, device.max_mem_alloc_size
+    # Only NVIDIA's driver tells whether a GPU drives a display. AMD's chips with MFMA have no output for one.
+    has_watchdog = kind != "CPU" and not any(name.startswith("mfma") for name in instructions)
     if "cl_nv_device_attribute_query" in extensions:
+        has_watchdog = bool(device.kernel_exec_timeout_nv)
         generation = device.compute_capability_major_nv, device.compute_capability_minor_nv
         instructions = nvidia_instructions(generation, device.name)
         chip = "sm_{}{}".format(*generation)
@@ -62,14 +65,17 @@ def _capabilities(device: cl.Device, kind: Kind) -> Capabilities:
         compute_units=device.max_compute_units,
         parallel_groups=kind != "CPU",
         vector_bytes=min(64, max(16, 4 * device.native_vector_width_float)),
-        few_registers=kind != "CPU" and device.vendor_id == _INTEL,
-        group_size=device.max_work_group_size,
+        few_registers=kind != "CPU" and (device.vendor_id == _INTEL or "Mali" in device.name),
+        # Some Mali drivers allow less along one dimension than in all.
+        group_size=min(device.max_work_group_size, device.max_work_item_sizes[0]),
         local_bytes=local_bytes,
         private_bytes=stack_bytes if kind == "CPU" else Capabilities.private_bytes,
         argument_bytes=device.max_parameter_size,
         buffer_bytes=buffer_bytes,
         memory_bytes=device.global_mem_size,
         float64="cl_khr_fp64" in extensions,
+        flushes_subnormals=not device.single_fp_config & cl.device_fp_config.DENORM,
+        has_watchdog=has_watchdog,
         wide_atomics="cl_khr_int64_base_atomics" in extensions,
         instructions=instructions,
         needs_self_test=bool(instructions),

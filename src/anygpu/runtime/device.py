@@ -7,24 +7,24 @@ from __future__ import annotations
 
 import atexit
 import ctypes
-import mmap
+import functools
 import os
 import signal
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from operator import itemgetter
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import pyopencl as cl
 
 from anygpu.lang.kernel import KernelCall
-from anygpu.runtime import pocl
+from anygpu.runtime import buffers, failures, pocl, watchdog
 from anygpu.runtime.allocator import Allocator, Block
 from anygpu.runtime.description import Description
-from anygpu.runtime.errors import ForkError, fault_error
+from anygpu.runtime.errors import DeviceLostError, ForkError, fault_error
+from anygpu.runtime.launch import Launch
 from anygpu.runtime.profiling import KernelRun, Work
 from anygpu.runtime.programs import Programs
 from anygpu.runtime.staging import Stages
@@ -39,62 +39,34 @@ _COMMANDS_A_WAIT = 4
 _ASYNCHRONOUS_WRITE_BYTES = 1 << 18
 
 _enqueue = cl.enqueue_nd_range_kernel
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 
-class _ForkedLock:
-    """Replaces a device's locks in a forked child, where the driver's threads are gone and any call would hang."""
+def _explaining_errors(method: Method) -> Method:
+    @functools.wraps(method)
+    def explained(device: Device, *arguments: Any) -> Any:
+        try:
+            return method(device, *arguments)
+        except cl.Error as error:
+            raise device._explained(error) from error
 
-    def __enter__(self) -> NoReturn:
-        raise ForkError
-
-    def __exit__(self, *error: object) -> None:
-        pass
+    return cast(Method, explained)
 
 
 def _wait_for(events: list[cl.Event]) -> None:
     """Wait, in steps, for all but the last few events."""
-    if len(events) >= _COMMANDS_A_WAIT and events[-1].command_execution_status > cl.command_execution_status.COMPLETE:
+    if len(events) >= _COMMANDS_A_WAIT and events[-1].command_execution_status != cl.command_execution_status.COMPLETE:
         for event in events[_COMMANDS_A_WAIT - 1 :: _COMMANDS_A_WAIT]:
             event.wait()
 
 
-class Launch:
-    """A kernel call, ready to take its memory and late numbers from a frame: a flat list.
-
-    `places` maps each buffer's handle, and each `Late`, to its place in the frame. A buffer takes two places:
-    the driver's buffer, then a byte offset. What never changes is appended to `constants`, with which the frame
-    must begin.
-    """
-
-    __slots__ = (
-        "group_size",
-        "kernel",
-        "pack",
-        "pick_buffers",
-        "pick_numbers",
-        "struct_position",
-        "work",
-        "work_items",
-    )
-
-    def __init__(
-        self, kernel: cl.Kernel, call: KernelCall, places: Mapping[Any, int], constants: list[Any], work: Work
-    ) -> None:
-        def constant(value: object) -> int:
-            constants.append(value)
-            return len(constants) - 1
-
-        packer, tail = call.packing()
-        buffers = [places[buffer.handle] for buffer in call.buffers]
-        pairs = [place for position, buffer in enumerate(buffers) for place in (constant(position), buffer)]
-        self.kernel, self.work = kernel, work
-        self.pick_buffers: Callable[[list[Any]], Any] = itemgetter(*pairs)
-        numbers = [*(buffer + 1 for buffer in buffers), *(places[late] for late in call.late), constant(tail)]
-        self.pick_numbers: Callable[[list[Any]], Any] = itemgetter(*numbers)
-        self.pack = packer.pack
-        self.struct_position = len(buffers)
-        self.work_items = (call.groups * call.group_size,)
-        self.group_size = (call.group_size,)
+def _still_due(launches: list[Launch], offered: Launch | None, error: BaseException) -> list[Launch]:
+    """After Ctrl-C or a shortage, each launch must yet run exactly once. Any other error would only recur."""
+    is_shortage = isinstance(error, cl.Error) and error.code in failures.SHORTAGES
+    if isinstance(error, Exception) and not is_shortage:
+        return []
+    was_refused = isinstance(error, cl.Error) and error.routine == "clEnqueueNDRangeKernel"
+    return launches[launches.index(offered) + (not was_refused) :] if offered else launches
 
 
 class Device:
@@ -112,6 +84,8 @@ class Device:
         self._batches: deque[list[cl.Event]] = deque()
         self.launch_count = 0
         self._profiled: list[tuple[Launch, cl.Event]] | None = None
+        self._is_watched, self._unflushed_cost = self.capabilities.has_watchdog, 0
+        self._budget = watchdog.budget(self.capabilities)
         self.programs = Programs(self._context, description)
         self.allocator = Allocator(self._create_buffer, self.capabilities.buffer_bytes, self.capabilities.memory_bytes)
         has_copy_engine = self.capabilities.parallel_groups
@@ -129,44 +103,45 @@ class Device:
 
     def _finish_at_exit(self) -> None:
         """PoCL crashes when the process exits with work in its queue. Ctrl-C during this wait ends the process."""
-        with pocl.keeping_signal_handlers():
+        with pocl.keeping_signal_handlers(), suppress(cl.Error):
             signal.signal(signal.SIGINT, signal.SIG_DFL)
             self._queue.finish()
 
     def _disown(self) -> None:
+        """In a forked child the driver's threads are gone, and any call would hang."""
+        self._abandon(ForkError)
+        self.allocator._lock = self._lock
+
+    def _abandon(self, error: Callable[[], Exception]) -> None:
         atexit.unregister(self._finish_at_exit)
-        # Destroying a pending write's event waits for it, here forever, so the child never frees this object.
+        # Destroying a pending write's event waits for it, now perhaps forever, so this object is never freed.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
-        self._lock = self.programs._lock = self.allocator._lock = _ForkedLock()  # type: ignore[assignment]
+        self._lock = self.programs._lock = failures.Refusal(error)  # type: ignore[assignment]
+
+    def _lose(self, cause: str) -> Exception:
+        lost = functools.partial(DeviceLostError.of, self.description.name, cause)
+        self._abandon(lost)
+        return lost()
+
+    def _raise_if_lost(self, error: cl.Error) -> None:
+        accepted = [event for batch in (*self._batches, self._batch) for event in batch]
+        if failures.is_loss(error, self._queue, accepted):
+            raise self._lose(str(error)) from error
+
+    def _explained(self, error: cl.Error) -> Exception:
+        self._raise_if_lost(error)
+        if error.code in failures.SHORTAGES:
+            return self.allocator.shortage(f"the driver had no room for a command ({error})")
+        return RuntimeError(
+            f"the driver of {self.description.name} refused a command ({error}); `anygpu doctor` writes a bug report"
+        )
 
     def _create_buffer(self, size: int) -> cl.Buffer:
-        flags: Any = cl.mem_flags.READ_WRITE
-        if self.description.kind == "CPU":
-            # Without this flag PoCL allocates at first use, and aborts the process if it cannot.
-            flags |= cl.mem_flags.ALLOC_HOST_PTR
         try:
-            buffer = cl.Buffer(self._context, flags, size)
-            if self.description.kind == "CPU":
-                self._prefer_huge_pages(buffer)
-            else:
-                # GPU drivers allocate at first use, which must be here for a refusal to count as out of memory.
-                # Buffers just dropped are freed only once the work queued on them is done.
-                self._queue.finish()
-                cl.enqueue_copy(self._queue, buffer, np.zeros(4, np.uint8))
+            return buffers.create(self._queue, size, self.description.kind == "CPU")
         except cl.Error as error:
+            self._raise_if_lost(error)
             raise MemoryError from error
-        return buffer
-
-    def _prefer_huge_pages(self, buffer: cl.Buffer) -> None:
-        """Many Linux systems give them only on request, and without them large tensors overrun the TLB."""
-        if hasattr(mmap, "MADV_HUGEPAGE"):
-            mapped: Any = cl.enqueue_map_buffer(
-                self._queue, buffer, cl.map_flags.READ, 0, (buffer.size,), np.dtype("B")
-            )
-            host = mapped[0]
-            with host.base:
-                start = host.ctypes.data & -mmap.PAGESIZE
-                ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(buffer.size), mmap.MADV_HUGEPAGE)
 
     def launch(
         self, launches: list[Launch], frame: list[Any], reports_faults: bool = False, brief: bool = False
@@ -177,34 +152,71 @@ class Device:
             self.launch_count += len(launches)
             self._waiting.append((launches, frame))
             if not brief or len(self._waiting) >= _MOST_WAITING:
-                self._enqueue_waiting()
+                try:
+                    self._enqueue_waiting()
+                except cl.Error as error:
+                    if error.code in failures.SHORTAGES and self._waiting:
+                        # Only this call fails. The callers of earlier ones count on their results.
+                        self._waiting.pop()
+                    raise self._explained(error) from error
 
     def _enqueue_waiting(self) -> None:
-        if len(self._waiting) < _FEWEST_GATED:
-            self._enqueue_all()
-        else:
-            # Otherwise the driver's threads wake for each launch, and contend with this one for its locks.
-            gate = cl.UserEvent(self._context)
-            try:
-                cl.enqueue_marker(self._queue, wait_for=[gate])
+        try:
+            if len(self._waiting) < _FEWEST_GATED:
                 self._enqueue_all()
-            finally:
-                gate.set_status(cl.command_execution_status.COMPLETE)
+            else:
+                self._enqueue_behind_gate()
+        except cl.Error as error:
+            if error.code not in failures.SHORTAGES:
+                raise
+            # Some drivers find room for a buffer only when a launch uses it.
+            self._queue.finish()
+            self.empty_cache()
+            self._enqueue_all()
         if len(self._batch) >= _BATCH_COMMANDS:
             self._submit()
+
+    def _enqueue_behind_gate(self) -> None:
+        """Otherwise the driver's threads wake for each launch, and contend with this one for its locks."""
+        gate = cl.UserEvent(self._context)
+        try:
+            cl.enqueue_marker(self._queue, wait_for=[gate])
+            self._enqueue_all()
+        finally:
+            gate.set_status(cl.command_execution_status.COMPLETE)
 
     def _enqueue_all(self) -> None:
         waiting, queue = self._waiting, self._queue
         while waiting:
-            launches, frame = waiting.popleft()
-            for launch in launches:
-                kernel: Any = launch.kernel
-                # pyopencl's public setters try each argument type in turn, at 11 µs a scalar.
-                kernel._set_arg_multi(launch.pick_buffers(frame))
-                kernel._set_arg_buf(launch.struct_position, launch.pack(*launch.pick_numbers(frame)))
-                self._batch.append(_enqueue(queue, kernel, launch.work_items, launch.group_size))
-                if self._profiled is not None:
-                    self._profiled.append((launch, self._batch[-1]))
+            # Ctrl-C strikes after calls, so `popleft` could lose an entry, and `offered` is always accurate.
+            (launches, frame), offered = waiting[0], None
+            del waiting[0]
+            try:
+                for launch in launches:
+                    kernel: Any = launch.kernel
+                    # pyopencl's public setters try each argument type in turn, at 11 µs a scalar.
+                    kernel._set_arg_multi(launch.pick_buffers(frame))
+                    kernel._set_arg_buf(launch.struct_position, launch.pack(*launch.pick_numbers(frame)))
+                    offered = launch
+                    self._batch.append(_enqueue(queue, kernel, launch.work_items, launch.group_size))
+                    if self._is_watched:
+                        self._watch(launch)
+            except BaseException as error:
+                waiting.appendleft((_still_due(launches, offered, error), frame))
+                raise
+
+    def _watch(self, launch: Launch) -> None:
+        if self._profiled is not None:
+            self._profiled.append((launch, self._batch[-1]))
+        self._unflushed_cost += launch.cost
+        if 2 * self._unflushed_cost > self._budget:
+            # A watchdog times all that the driver hands the device in one piece.
+            self._queue.flush()
+            self._unflushed_cost = 0
+
+    def empty_cache(self) -> None:
+        self.stages.empty_cache()
+        self.allocator.empty_cache()
 
     def run(self, call: KernelCall) -> None:
         """Launch one call whose buffers' handles are blocks."""
@@ -236,6 +248,7 @@ class Device:
             self._batches.popleft()
         _wait_for(self._batch)
 
+    @_explaining_errors
     def write(self, block: Block, offset: int, data: np.ndarray) -> None:
         """The caller may change `data` as soon as this returns."""
         small = data.nbytes <= _ASYNCHRONOUS_WRITE_BYTES
@@ -251,12 +264,14 @@ class Device:
                 # The event keeps the copy alive until the driver has read it.
                 self._record(event)
 
+    @_explaining_errors
     def read(self, block: Block, offset: int, into: np.ndarray) -> None:
         with self._lock:
             self._wait_for_batches()
             cl.enqueue_copy(self._queue, into, block.buffer, src_offset=block.offset + offset)
             self._settle()
 
+    @_explaining_errors
     def copy(self, source: Block, destination: Block, byte_count: int) -> None:
         with self._lock:
             self._enqueue_waiting()
@@ -268,6 +283,11 @@ class Device:
         """An event that completes once everything queued so far has."""
         return self._enqueue_now(cl.enqueue_marker)
 
+    @_explaining_errors
+    def wait(self, marker: cl.Event) -> None:
+        marker.wait()
+
+    @_explaining_errors
     def _enqueue_now(self, command: Callable[[cl.CommandQueue], cl.Event]) -> cl.Event:
         with self._lock:
             self._enqueue_waiting()
@@ -285,7 +305,7 @@ class Device:
             usual = self._queue
             profiled: list[tuple[Launch, cl.Event]] = []
             self._queue = cl.CommandQueue(self._context, properties=cl.command_queue_properties.PROFILING_ENABLE)
-            self._profiled = profiled
+            self._profiled, self._is_watched = profiled, True
         try:
             yield
         finally:
@@ -293,7 +313,7 @@ class Device:
                 try:
                     self.synchronize()
                 finally:
-                    self._queue, self._profiled = usual, None
+                    self._queue, self._profiled, self._is_watched = usual, None, self.capabilities.has_watchdog
         # Apple's GPUs count ticks of 24 MHz, where others count nanoseconds.
         tick = 125e-9 / 3 if self.description.name.startswith("Apple") and self.description.kind != "CPU" else 1e-9
         for launch, event in profiled:
@@ -302,6 +322,7 @@ class Device:
             since, seconds = (start - origin) * tick, (stop - start) * tick
             runs.append(KernelRun(label, self.description.name, since, seconds, byte_count, operations, source))
 
+    @_explaining_errors
     def synchronize(self) -> None:
         with self._lock:
             self._wait_for_batches()
@@ -309,6 +330,9 @@ class Device:
             self._settle()
 
     def _settle(self) -> None:
+        # `finish` need not report a command that was aborted.
+        if self._batch and (status := self._batch[-1].command_execution_status) < 0:
+            raise self._lose(f"a command ended with status {status}")
         self._batch = []
         if self._may_have_faulted:
             self._may_have_faulted = False

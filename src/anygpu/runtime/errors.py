@@ -1,5 +1,7 @@
 """What can go wrong on a device, in types that PyTorch users already catch."""
 
+from typing import ClassVar, Self
+
 #: What a kernel reports in the first word of its device's fault record. For an index, its value and the size follow.
 BAD_INDEX, ZERO_DIVISOR = 1, 2
 #: The line of the assertion follows.
@@ -27,6 +29,24 @@ class BuildError(RuntimeError):
 
 class OutOfDeviceMemory(RuntimeError):
     """An allocation does not fit."""
+
+    #: The backend puts a subclass here that is PyTorch's error too.
+    raised_as: ClassVar[type[Self] | None] = None
+
+    def __new__(cls, *arguments: object) -> Self:
+        return super().__new__(cls.raised_as or cls, *arguments)
+
+
+class DeviceLostError(RuntimeError):
+    """The driver aborted work that it had accepted."""
+
+    @classmethod
+    def of(cls, device: str, cause: str) -> Self:
+        return cls(
+            f"anygpu lost the device {device} ({cause}). It was reset or removed, or a kernel overran its memory or a "
+            "display's watchdog. Its tensors are gone: start the process again from a checkpoint. If this recurs, run "
+            "`anygpu doctor`"
+        )
 
 
 class DeviceIndexError(IndexError, RuntimeError):

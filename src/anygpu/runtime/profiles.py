@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from anygpu.lang.capabilities import Capabilities
 from anygpu.runtime.instructions import amd_instructions, intel_instructions, nvidia_instructions
@@ -22,8 +23,21 @@ def _emulating(instructions: frozenset[str]) -> Callable[[Capabilities], Capabil
     return lambda real: replace(_minimal(real), float64=real.float64, instructions=instructions, emulated=True)
 
 
+def _on_display(real: Capabilities, buffer_bytes: int, **limits: Any) -> Capabilities:
+    return replace(_minimal(real), has_watchdog=True, buffer_bytes=min(real.buffer_bytes, buffer_bytes), **limits)
+
+
 _LIMITS: dict[str, Callable[[Capabilities], Capabilities]] = {
     "minimal": _minimal,
+    "apple": lambda real: _on_display(real, 2 << 30),
+    "openclon12": lambda real: _on_display(
+        real, min(real.memory_bytes // 4, 1 << 30), compute_units=1, group_size=1024, flushes_subnormals=True
+    ),
+    "rusticl": lambda real: _on_display(real, (2 << 30) - 1, group_size=1024),
+    "mali": lambda real: _on_display(real, 1 << 30, group_size=384, few_registers=True),
+    "vega": lambda real: _on_display(
+        real, real.memory_bytes * 85 // 100, local_bytes=64 << 10, float64=real.float64, wide_atomics=real.wide_atomics
+    ),
     "volta": _emulating(nvidia_instructions((7, 0))),
     "turing": _emulating(nvidia_instructions((7, 5))),
     "ampere": _emulating(nvidia_instructions((8, 0))),
@@ -37,6 +51,7 @@ _LIMITS: dict[str, Callable[[Capabilities], Capabilities]] = {
     "alchemist": _emulating(intel_instructions(8)),
     "battlemage": _emulating(intel_instructions(16)),
     "avx2": lambda real: replace(real, vector_bytes=32),
+    "small_cpu": lambda real: replace(real, vector_bytes=16, private_bytes=min(real.private_bytes, 384 << 10)),
 }
 
 

@@ -55,6 +55,8 @@ class Programs:
         self._options = "-cl-std=CL1.2 -w"
         if device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
             self._options += " -cl-fp32-correctly-rounded-divide-sqrt"
+        if description.capabilities.flushes_subnormals:
+            self._options += " -cl-denorms-are-zero"
         self._target = "\n".join([device.platform.version, device.name, device.version, device.driver_version])
         if description.kind == "CPU":
             # A cache in a shared home folder must not hand AVX-512 code to a machine without it.

@@ -24,7 +24,6 @@ from anygpu.compiler.expressions import Storage
 from anygpu.compiler.graph import EXPENSIVE, Graph
 from anygpu.compiler.plan import Plan
 from anygpu.lang.ir import KernelError
-from anygpu.runtime.errors import OutOfDeviceMemory
 
 #: Gives one result, from a run's inputs and the tensors that it allocated.
 Builder = Callable[[list[Any], list[Any]], Any]
@@ -166,10 +165,7 @@ class Routine:
             if memory in self._freeable:
                 inputs[self._freeable[memory]] = None
 
-        try:
-            self._plan.run_in_stages(values, provide, retire)
-        except OutOfDeviceMemory as error:
-            raise storage.out_of_memory(error) from None
+        self._plan.run_in_stages(values, provide, retire)
         # No kernel touches a tensor without elements.
         made = [
             blueprint.create([]) if each is None else each

@@ -14,7 +14,8 @@ from anygpu.backend.library import NAME, is_ours
 from anygpu.compiler.plan import PlanCache
 from anygpu.lang.arguments import Late
 from anygpu.lang.kernel import KernelCall
-from anygpu.runtime.device import Device, Launch
+from anygpu.runtime.device import Device
+from anygpu.runtime.launch import Launch
 from anygpu.runtime.profiling import Work
 
 #: A workgroup's number is an int32.

@@ -16,7 +16,8 @@ from anygpu.lang.arguments import Buffer
 from anygpu.lang.capabilities import Capabilities
 from anygpu.lang.dtypes import int32
 from anygpu.lang.kernel import KernelCall
-from anygpu.runtime.device import Launch
+from anygpu.runtime import watchdog
+from anygpu.runtime.launch import Launch
 from anygpu.runtime.profiling import Work
 from anygpu.tuning import sparse as tuning
 
@@ -47,10 +48,12 @@ class _Routine:
         self._constants = _places(self._held)
         places: dict[Any, int] = {tensor: 2 * at for at, tensor in enumerate(self._held)}
         places |= {at: 2 * (at - 2 - len(results)) for at in range(2 + len(results))}
-        works = [work, *[Work(work.label)] * (len(calls) - 1)]
+        parts = watchdog.in_parts(calls[0], work, self._device.capabilities)
+        parts += [(call, Work(work.label)) for call in calls[1:]]
+        kernels = self._device.programs.kernels([call for call, _ in parts])
         self._launches = [
             Launch(kernel, call, places, self._constants, each)
-            for kernel, call, each in zip(self._device.programs.kernels(list(calls)), calls, works, strict=True)
+            for kernel, (call, each) in zip(kernels, parts, strict=True)
         ]
 
     def bind(self, first: torch.Tensor, second: torch.Tensor) -> tuple[torch.Tensor, Callable[[], None]]:
