@@ -19,8 +19,15 @@ def _gpt2(blocks: int) -> Any:
 
 def _llama() -> Any:
     """The sizes of SmolLM2-135M."""
-    widths = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3}
-    config = transformers.LlamaConfig(vocab_size=49152, num_hidden_layers=30, tie_word_embeddings=True, **widths)
+    config = transformers.LlamaConfig(
+        vocab_size=49152,
+        num_hidden_layers=30,
+        tie_word_embeddings=True,
+        hidden_size=576,
+        intermediate_size=1536,
+        num_attention_heads=9,
+        num_key_value_heads=3,
+    )
     return transformers.LlamaForCausalLM(config)
 
 

@@ -60,7 +60,7 @@ def _smooth_grid(noise: Tensor) -> Tensor:
 
 def _ctc(scores: Tensor, targets: Tensor) -> Tensor:
     count, steps = scores.shape[:2]
-    return functional.ctc_loss(scores.transpose(0, 1).log_softmax(2), targets + 1, [steps] * count, [60] * count)
+    return functional.ctc_loss(scores.transpose(0, 1).log_softmax(2), targets + 1, [steps] * count, [60] * count)  # type: ignore[arg-type]
 
 
 def _resized(mode: str, factor: float, **options: bool) -> Callable[[Tensor], Tensor]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from lightning.pytorch.accelerators import Accelerator
@@ -58,5 +58,7 @@ class AnyGPUStrategy(SingleDeviceStrategy):
     def precision_plugin(self, plugin: Precision | None) -> None:
         """Lightning sets up mixed precision for CUDA on any device that it does not know, where it does nothing."""
         if type(plugin) is MixedPrecision and plugin.device != NAME:
-            plugin = MixedPrecision(plugin.precision, NAME, torch.amp.GradScaler(NAME) if plugin.scaler else None)
+            plugin = MixedPrecision(
+                cast(Any, plugin.precision), NAME, torch.amp.GradScaler(NAME) if plugin.scaler else None
+            )
         self._precision_plugin = plugin

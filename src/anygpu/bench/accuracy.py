@@ -19,12 +19,12 @@ _EVALUATIONS_PER_EPOCH = 4
 
 
 def _accuracy(training: Training, held_out: Iterable[Sequence[torch.Tensor]]) -> float:
-    job, right, count = training.job, 0, 0
+    job, right, count = training.job, torch.tensor(0), 0
     assert job.scores
     job.model.eval()
     with torch.no_grad(), training.autocast():
         for *inputs, labels in map(training.transfer, held_out):
-            right += (job.scores(*inputs).argmax(1) == labels).sum()
+            right = right + (job.scores(*inputs).argmax(1) == labels).sum()
             count += labels.numel()
     job.model.train()
     return int(right) / count

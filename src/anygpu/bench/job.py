@@ -58,7 +58,7 @@ class Training:
             self.loss = torch.compile(job.loss, backend="openxla")
         elif compiled:
             self.loss = torch.compile(job.loss)
-            self.optimizer.step = torch.compile(self.optimizer.step)  # type: ignore[method-assign]
+            self.optimizer.step = torch.compile(self.optimizer.step)  # type: ignore[assignment, method-assign]
 
     def transfer(self, batch: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         return [tensor.to(self.device) for tensor in batch]

@@ -72,7 +72,8 @@ def measure(
     source = batches(data.training, len(batch[0]), workers=0) if data else itertools.repeat(batch)
     # The first batch pays for imports.
     next(source)
-    steps, start = [], time.perf_counter()
+    steps: list[list[float]] = []
+    start = time.perf_counter()
     while not steps or time.perf_counter() - start < rounds * round_seconds:
         steps.append(_split_step(device, training, source))
     *seconds, _ = (statistics.median(column) for column in zip(*steps, strict=True))

@@ -75,8 +75,9 @@ def _settings(options: dict[str, Any]) -> Settings:
     _check_choices("precision", [options["precision"]], precision.DTYPES)
     if options["target"] is not None and not 0.001 <= options["target"] <= 1:
         raise BadInput(f"--target is a share of the held-out samples, such as 0.9, not {options['target']:g}")
-    defaults = {"seeds": 2 if options["quick"] else 5, "workers": min(torch.get_num_threads() // 2, 16)}
-    return Settings(**defaults | {name: value for name, value in options.items() if value is not None} | {"skip": skip})
+    defaults: dict[str, Any] = {"seeds": 2 if options["quick"] else 5, "workers": min(torch.get_num_threads() // 2, 16)}
+    given = {name: value for name, value in (options | {"skip": skip}).items() if value is not None}
+    return Settings.model_validate(defaults | given)
 
 
 def from_options(options: dict[str, Any]) -> Plan:

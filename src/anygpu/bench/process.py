@@ -45,6 +45,7 @@ def _serve(connection: Connection, name: str, create: Callable[[str], object]) -
     multiprocessing.current_process().daemon = False
     multiprocessing.set_start_method(None, force=True)
     worker = None
+    reply: tuple[Any, tuple[str, Fate] | None]
     with contextlib.suppress(EOFError, ConnectionError):
         for request, *arguments in iter(connection.recv, None):
             try:

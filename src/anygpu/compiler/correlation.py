@@ -37,8 +37,8 @@ def reviewed(signal: Node, taps: Node, estimates: Node, limits: Node, peaks: Nod
     count = math.prod(tiles)
     share = tuning.TEAMS if on_gpu else -(-count // (16 * graph.capabilities.compute_units))
     along = zip(sizes.results, sizes.taps, sizes.pitches, sizes.padding, sizes.signal, strict=True)
-    problem = Correlation(
-        *map(_contiguous, (signal, taps, estimates, limits, peaks, result)),  # type: ignore[misc]
+    problem = Correlation(  # type: ignore[misc]
+        *map(_contiguous, (signal, taps, estimates, limits, peaks, result)),  # type: ignore[arg-type]
         groups=Parameter(sizes.groups, name="groups"),
         inputs=Parameter(sizes.inputs, name="inputs"),
         outputs=Parameter(sizes.outputs, name="outputs"),

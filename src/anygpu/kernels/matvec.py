@@ -22,7 +22,7 @@ class Lines(NamedTuple):
     pointer: Pointer
     origin: Value
     stride: Value
-    count: Value
+    line_count: Value
 
     def line(self, number: Value) -> Pointer:
         return self.pointer + (self.origin + number * self.stride)
@@ -42,12 +42,12 @@ class Problem(NamedTuple):
     def passes(self, group: Value) -> Iterator[tuple[list[Value], list[Value]]]:
         """The numbers of the lines and the vectors to multiply next. The last vector repeats to fill a pass."""
         start = group * self.share
-        stop = minimum(start + self.share, self.matrix.count)
+        stop = minimum(start + self.share, self.matrix.line_count)
         apart = (stop - start) // STREAMS
         for streams, first, last in ((STREAMS, start, start + apart), (1, start + STREAMS * apart, stop)):
             for line in loop(first, last, name="line"):
-                for vector in loop(0, self.vectors.count, self.height, name="vector"):
-                    numbers = [minimum(vector + each, self.vectors.count - 1) for each in range(self.height)]
+                for vector in loop(0, self.vectors.line_count, self.height, name="vector"):
+                    numbers = [minimum(vector + each, self.vectors.line_count - 1) for each in range(self.height)]
                     yield [line + stream * apart for stream in range(streams)], numbers
 
     def read(self, line: Pointer, at: Value) -> Value:
@@ -84,7 +84,7 @@ def sum_lines(problem: Problem, sums: Lines, pieces: Divisor, piece_length: Valu
 
     Workgroups also divide the lines into pieces. Pieces and the lines of `sums` come in whole registers.
     """
-    width, count = problem.width, problem.vectors.count
+    width, count = problem.width, problem.vectors.line_count
     part, piece = (each.to(count.dtype) for each in pieces.divide(group_id()))
     start = piece * piece_length
     stop = minimum(start + piece_length, problem.length)

@@ -175,8 +175,8 @@ def tabulate(at: Value, kind: Filter, scale: Scale, table: Table) -> None:
                 found = bisect(
                     literal(0, at.dtype),
                     scale.outputs,
-                    lambda output, side=side: kind.window(scale, output)[1 - side] <= at,
-                )  # type: ignore[misc]
+                    lambda output, side=side: kind.window(scale, output)[1 - side] <= at,  # type: ignore[misc]
+                )
                 table.transposed_windows[2 * at + side] = found.to(table.windows.dtype)
 
 

@@ -203,7 +203,7 @@ class Samples(NamedTuple):
 
     rows: Pointer
     columns: Pointer
-    count: Value
+    entries: Value
     left: Pointer
     right: Pointer
     depth: Value
@@ -222,7 +222,7 @@ def sampled_entries(samples: Samples, share: Value, lanes: int, vectors: int | N
     last = depth - lanes
     is_new = lane_numbers(lanes) >= (-depth & (lanes - 1)).to(int32)
     first = group_id() * share
-    for entry in loop(first, first + minimum(share, samples.count - first), name="entry"):
+    for entry in loop(first, first + minimum(share, samples.entries - first), name="entry"):
         left, right = samples.factors(entry)
         ahead = samples.right + samples.columns[entry + LOOKAHEAD].to(int64) * depth
         total = Variable(where(is_new, left.load(last, lanes) * right.load(last, lanes), zeros), "sum")
@@ -240,7 +240,7 @@ def sampled_teams(samples: Samples, team: int, lanes: int) -> None:
     first, member = group_id() * group_size(), thread_id() & (team - 1)
     slots = [thread_id() - member + turn for turn in range(team)]
     for bunch in (slots[at : at + _BUNCH] for at in range(0, team, _BUNCH)):
-        factors = [samples.factors(minimum(first + slot, samples.count - 1)) for slot in bunch]
+        factors = [samples.factors(minimum(first + slot, samples.entries - 1)) for slot in bunch]
         sums = [Variable(literal(0, samples.left.dtype), "sum") for _ in bunch]
         for at in loop(member.to(int64) * lanes, samples.depth, team * lanes, unroll=1):
             for (left, right), total in zip(factors, sums, strict=True):
@@ -249,6 +249,6 @@ def sampled_teams(samples: Samples, team: int, lanes: int) -> None:
         for slot, total in zip(bunch, sums, strict=True):
             parts[slot * (team + 1) + member] = total.get()
     barrier()
-    with when(first + thread_id() < samples.count):
+    with when(first + thread_id() < samples.entries):
         shares = [parts[thread_id() * (team + 1) + each] for each in range(team)]
         samples.result[first + thread_id()] = _lane_sum(vector(shares))

@@ -131,10 +131,10 @@ class _Implicit(torch.autograd.Function):
         return x
 
     @staticmethod
-    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         if torch.is_grad_enabled() and not ctx.is_exact:
             raise RuntimeError("cg has no second derivative through a function's parameters; pass A as a matrix")
-        x, A, *_ = *ctx.saved_tensors, ctx.function
+        x, A = (*ctx.saved_tensors, ctx.function)[:2]
         of_b, _ = ctx.solve(A, upstream)
         of_matrix = (
             maps.outer_product(A, -_columns(A, of_b), _columns(A, x).conj()) if ctx.needs_input_grad[0] else None

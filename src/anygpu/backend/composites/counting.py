@@ -55,7 +55,9 @@ def _lexical_order(lines: Tensor) -> Tensor:
 
 
 def _distinct_slices(x: Tensor, dim: int, sorts: bool) -> Distinct:
-    slices = x.movedim(dim, 0) if x.ndim else x.size(dim)
+    # Raises as PyTorch does where there is no such dimension.
+    x.size(dim)
+    slices = x.movedim(dim, 0)
     if 0 in slices.shape[1:]:
         raise RuntimeError("There are 0 sized dimensions, and they aren't selected, so unique cannot be applied")
     lines = slices.reshape(len(slices), math.prod(slices.shape[1:]))

@@ -83,12 +83,13 @@ def _forward_on_one_device(parallel: Any, *inputs: Any, **kwargs: Any) -> Any:
     return parallel.module(*inputs, **kwargs)
 
 
-def _saved_location(storage: torch.UntypedStorage) -> str | None:
+def _saved_location(storage: Any) -> str | None:
     """So that the script's files load on CUDA, and its `map_location` tables apply."""
     return f"cuda:{storage.device.index}" if storage.device.type == NAME else None
 
 
 def translate() -> None:
+    owner: Any
     for owner, name in ((torch.Tensor, "to"), (torch.Tensor, "new"), cuda_names.MODULE_TO):
         replace_builtin(owner, name, _with_our_device)
     for owner, name in ((torch.autocast, "__init__"), *cuda_names.TAKING_DEVICES):

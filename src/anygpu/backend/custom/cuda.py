@@ -108,7 +108,7 @@ class CudaKernel:
         if not isinstance(given, (numbers.Real if dtype.is_float else numbers.Integral) | np.bool_):
             kind = "a number" if dtype.is_float else "an integer"
             raise TypeError(f"{self._described(wanted)} takes {kind}, not a {type(given).__name__}")
-        if not dtype.is_float and not dtype.lowest <= int(given) <= dtype.highest:  # type: ignore[call-overload]
+        if not dtype.is_float and not dtype.lowest <= int(given) <= dtype.highest:  # type: ignore[arg-type, operator]
             raise OverflowError(f"{self._described(wanted)} cannot hold {given}")
         return frame.add_number(dtype.convert(given)), dtype  # type: ignore[arg-type]
 

@@ -65,7 +65,7 @@ class Kernel:
             return KernelCall(self._traced, (given, baked), groups, group_size)
 
         if groups:
-            signature = groups, group_size, leaves, baked and Leaves.of(baked).key
+            signature: Any = groups, group_size, leaves, Leaves.of(baked).key if baked else None
             self._launcher.launch(devices.opened(frame.device), signature, frame, make_call, may_fault=False)
 
     def _add(self, frame: Frame, position: int, argument: Any) -> tuple[Any, DType] | None:

@@ -144,7 +144,7 @@ def _arranged(x: Tensor, dims: Sequence[int], keeps_last: bool) -> tuple[Tensor,
     """In the layout that the CPU gives its results, and the way back: the transformed dimensions are innermost."""
     require(x.dtype.to_real() in _REAL_DTYPES and x.numel() and len(set(dims)) == len(dims))
     require(all(0 <= dim < x.ndim for dim in dims))
-    order = sorted(range(x.ndim), key=lambda dim: (dim in dims, keeps_last and dim == dims[-1], -x.stride(dim)))
+    order = sorted(range(x.ndim), key=lambda dim: (dim in dims, keeps_last and dim == dims[-1], -x.stride()[dim]))
     return x.permute(order), [order.index(dim) for dim in range(x.ndim)]
 
 

@@ -107,8 +107,9 @@ def _backward(rank: int, gradient: Tensor, x: Tensor, *rest: Tensor) -> Tensor:
     return planes.view(x.shape)
 
 
+_KINDS: dict[str, Any] = {"adaptive": _adaptive, "fractional": _fractional}
 for _rank in (2, 3):
-    for _name, _forward in {"adaptive": _adaptive, "fractional": _fractional}.items():
+    for _name, _forward in _KINDS.items():
         _op, _gradient = (getattr(aten, f"{_name}_max_pool{_rank}d{suffix}").default for suffix in ("", "_backward"))
         decomposes(_op)(functools.partial(_forward, _op))
         decomposes(_gradient)(functools.partial(_backward, _rank))

@@ -68,4 +68,4 @@ def assemble(
 
 def check_invariants(host: torch.Tensor) -> None:
     """All of PyTorch's own, on a compressed tensor."""
-    torch._validate_sparse_compressed_tensor_args(*indices_of(host), values_of(host), host.shape, host.layout)  # type: ignore[call-arg]
+    torch._validate_sparse_compressed_tensor_args(*indices_of(host), values_of(host), host.shape, host.layout)  # type: ignore[arg-type, call-arg]

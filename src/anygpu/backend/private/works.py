@@ -56,7 +56,7 @@ class _Thread(threading.local):
     holder: dist.Work | None = None
 
     def __init__(self) -> None:
-        self.wrapper = _Wrapper(0, 1)  # type: ignore[call-arg, arg-type]
+        self.wrapper = _Wrapper(0, 1)  # type: ignore[call-arg]
 
 
 _thread = _Thread()

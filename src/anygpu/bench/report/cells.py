@@ -42,17 +42,17 @@ def speed(entry: Entry) -> str:
 
 def _start(entry: Entry) -> str | None:
     timed = entry.outcome.throughput
-    return timed and f"{duration(timed.compile_seconds)}, {duration(timed.warm_up_seconds)}"
+    return f"{duration(timed.compile_seconds)}, {duration(timed.warm_up_seconds)}" if timed else None
 
 
 def _gate(entry: Entry) -> str | None:
     gate = entry.outcome.gate
-    return gate and f"{gate.gradient_error:.0e} (limit {gate.gradient_limit:.0e})"
+    return f"{gate.gradient_error:.0e} (limit {gate.gradient_limit:.0e})" if gate else None
 
 
 def _largest_batch(entry: Entry) -> str | None:
     found = entry.outcome.largest_batch
-    return found and f"{found.samples:,}" + f" ({found.method})" * (found.method != "tried")
+    return f"{found.samples:,}" + f" ({found.method})" * (found.method != "tried") if found else None
 
 
 def shares(entry: Entry) -> dict[str, float]:

@@ -60,7 +60,7 @@ def _short(text: str, length: int) -> str:
 
 @contextlib.contextmanager
 def _styled() -> Iterator[None]:
-    with matplotlib.rc_context(matplotlib.rcParamsDefault | _STYLE), warnings.catch_warnings():  # type: ignore[operator]
+    with matplotlib.rc_context(matplotlib.rcParamsDefault | _STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
         # The reader's browser draws the letters, with its own fonts.
         warnings.filterwarnings("ignore", "Glyph .* missing from font|Matplotlib currently does not support")
         yield

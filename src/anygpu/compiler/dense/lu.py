@@ -40,7 +40,7 @@ def lu_factor(builder: Builder, a: Matrix, pivots: Matrix, info: Matrix, pivotin
         if stop - start <= width:
             panel, matrices = a[start:, start:stop], (each.by_columns() for each in (a, pivots, info))
             numbers = map(Parameter, (start, panel.rows, panel.columns))
-            method = EliminationPanel(sizes.strip, sizes.together(a.batch), pivoting, *matrices, *numbers)
+            method = EliminationPanel(sizes.strip, sizes.together(a.batch), pivoting, *matrices, *numbers)  # type: ignore[arg-type]
             factor_panel(builder, method, panel, [a, pivots, info])
             return
         middle = start + halved(stop - start, width)

@@ -57,7 +57,7 @@ def _factor_block(builder: Builder, a: Matrix, block: _Block, needs_gram: bool) 
             written = a[:, start:stop], block.v[:, start:stop], own.tau, overlaps
             numbers = map(Parameter, (start, *own.v.shape[1:]))
             matrices = (each.by_columns() for each in written)
-            method = HouseholderPanel(sizes.strip, sizes.together(a.batch), *matrices, *numbers)
+            method = HouseholderPanel(sizes.strip, sizes.together(a.batch), *matrices, *numbers)  # type: ignore[arg-type]
             factor_panel(builder, method, own.v, written)
             if needs_gram:
                 multiply(builder, own.gram, own.v.H, own.v)
@@ -104,7 +104,7 @@ def _accumulate(builder: Builder, blocks: list[_Block], q: Matrix) -> None:
 
 def _scaled_copy(builder: Builder, a: Matrix) -> tuple[Matrix, Matrix]:
     """Scaling a column by a power of two changes nothing but that column of R."""
-    work, scales = builder.empty(*a.shape), column_scales(builder, a)
+    work, scales = builder.empty(a.batch, a.rows, a.columns), column_scales(builder, a)
     copy(builder, work, a, over=scales)
     return work, scales
 

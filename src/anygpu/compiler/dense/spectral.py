@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from typing import Any
 
 from anygpu.compiler.dense.builder import STEP, Builder, Matrix
 from anygpu.compiler.dense.products import multiply
@@ -34,7 +35,7 @@ def tridiagonalise(
 ) -> int:
     """a = Q · T · Qᴴ. See `Tridiagonal`."""
     reflectors, others = Reflectors(v.by_columns(), tau.by_columns()), (diagonal, couplings, work)
-    arguments = a.by_columns(), reflectors, *(each.by_columns() for each in others), Parameter(a.rows)
+    arguments: tuple[Any, ...] = a.by_columns(), reflectors, *(each.by_columns() for each in others), Parameter(a.rows)
     return _reduce(builder, Tridiagonal(builder.sizes.swept, *arguments), a, [a, v, tau, *others])
 
 
@@ -78,7 +79,7 @@ def tridiagonal_vectors(builder: Builder, diagonal: Matrix, couplings: Matrix, v
     batch, size, sizes = values.batch, values.rows, builder.sizes
     numbers, integers = builder.empty(batch, size, secular.NUMBERS), builder.empty(batch, size, secular.INTEGERS, int32)
     q, each_slot, joins = builder.empty(batch, size, 1), (batch, size), couplings.by_columns()
-    arguments = values.by_columns(), q.by_columns(), diagonal.by_columns(), joins, Parameter(size)
+    arguments: tuple[Any, ...] = values.by_columns(), q.by_columns(), diagonal.by_columns(), joins, Parameter(size)
     builder.for_each(each_slot, 8, secular.tear, *arguments, writes=[values, q])
     for depth in reversed(range(max(size - 1, 1).bit_length())):
         level = secular.Level(
@@ -87,7 +88,7 @@ def tridiagonal_vectors(builder: Builder, diagonal: Matrix, couplings: Matrix, v
         widest = -(-size >> depth)
         merged = builder.empty(batch, size, widest) if depth else vectors
         # A GPU's neighbouring work-items make neighbouring columns.
-        u = builder.empty(batch, merged.columns, size).T if sizes.on_gpu else builder.empty(*merged.shape)
+        u = builder.empty(batch, merged.columns, size).T if sizes.on_gpu else builder.empty(batch, size, merged.columns)
         sorted_values, skipped = values.by_columns(), Parameter(widest - merged.columns)
         arguments = level, sorted_values, q.by_columns(), joins
         builder.for_each((batch, 1 << depth), 256 * widest, secular.deflate, *arguments, writes=[numbers, integers])

@@ -119,7 +119,8 @@ class Block:
         if group_size() == 1:
             for row in loop(0, rows, name="row") if rows > 1 else [literal(0, int32)]:
                 for x in loop(0, width, name="x"):
-                    yield self._become(row * width + x, row * width + x, x, row)
+                    self._become(row * width + x, row * width + x, x, row)
+                    yield
             return
         for copy in (
             loop(0, self._copies, name="copy", unroll=self._copies) if self._copies > 1 else [literal(0, int32)]
@@ -127,7 +128,8 @@ class Block:
             number = copy * group_size() + thread_id()
             with when(self._copies * group_size() == self._threads or number < self._threads):
                 x, row = (number % width, number // width) if rows > 1 else (number, literal(0, int32))
-                yield self._become(copy, number, x, row)
+                self._become(copy, number, x, row)
+                yield
 
     def _become(self, copy: Value, number: Value, x: Value, row: Value) -> None:
         thread, (_, height, depth) = self.thread, self._extents

@@ -83,13 +83,16 @@ class ExpressionReader(ABC):
             case Kind.MEMBER_REF_EXPR if cursor.referenced.kind is Kind.FIELD_DECL:
                 return self._member(cursor.referenced, type, operands)
             case Kind.ARRAY_SUBSCRIPT_EXPR:
-                return tree.Dereference(type, building.binary("+", *map(self.expression, operands), type=type))
+                base, index = map(self.expression, operands)
+                return tree.Dereference(type, building.binary("+", base, index, type=type))
             case Kind.UNARY_OPERATOR:
                 return self._unary(clang.operator_of(cursor), self.expression(operands[0]), type)
             case Kind.BINARY_OPERATOR | Kind.COMPOUND_ASSIGNMENT_OPERATOR:
-                return self._binary(clang.operator_of(cursor), *map(self.expression, operands), type=type)
+                left, right = map(self.expression, operands)
+                return self._binary(clang.operator_of(cursor), left, right, type=type)
             case Kind.CONDITIONAL_OPERATOR:
-                return building.choice(*map(self.expression, operands), line=self.line)
+                condition, left, right = map(self.expression, operands)
+                return building.choice(condition, left, right, line=self.line)
             case Kind.CALL_EXPR:
                 return self._call(cursor, type)
             case Kind.INIT_LIST_EXPR:

@@ -154,7 +154,7 @@ class Thread:
             # As in CUDA, a product and a sum may round once.
             for product, addend in (operation.operands, operation.operands[::-1]):
                 if isinstance(product, tree.Operation) and product.name == "*":
-                    return multiply_add(*map(self._value, product.operands), addend=self._value(addend))
+                    return multiply_add(*map(self._value, (*product.operands, addend)))
         return arithmetic.operate(operation.name, list(map(self._value, operation.operands))).to(dtype)
 
     def _primitive(self, operation: tree.Operation, operands: list[Any], dtype: DType) -> Value | Pointer | None:

@@ -103,8 +103,8 @@ class Tridiagonal(NamedTuple):
                     total.add_product(value.conjugate(), new_v)
             totals = team.totals(sums)
             with team.leader(), when(stop > 0):
-                for number, total in zip(numbers, totals, strict=True):
-                    work.store(number, 0, total)
+                for number, element in zip(numbers, totals, strict=True):
+                    work.store(number, 0, element)
 
 
 class Bidiagonal(NamedTuple):
@@ -171,10 +171,10 @@ class Bidiagonal(NamedTuple):
                     for target, value in zip(targets, values, strict=True):
                         target.store(i, 0, value)
                     if team.size == 1:
-                        total = work.load(i, 1 + part)
+                        partial_sum = work.load(i, 1 + part)
                         for value, weight in zip(values, weights, strict=True):
-                            total = total.plus_product(value, weight)
-                        work.store(i, 1 + part, total)
+                            partial_sum = partial_sum.plus_product(value, weight)
+                        work.store(i, 1 + part, partial_sum)
 
 
 Reduction = Tridiagonal | Bidiagonal

@@ -102,7 +102,12 @@ def _first_column(a: Matrices, start: Value, last: Value, is_stuck: Value) -> li
     """That of (a - s) · (a - t), up to a factor, where s and t are the eigenvalues of the block's last corner."""
     spread = a.load(last, last - 1).size() + a.load(last - 1, last - 2).size()
     arbitrary = a.load(last, last) + a.zero.like(0.75 * spread)
-    places = {(1, 1): arbitrary, (1, 0): -0.4375 * spread, (0, 1): spread, (0, 0): arbitrary}
+    places: dict[tuple[int, int], Element | Value] = {
+        (1, 1): arbitrary,
+        (1, 0): -0.4375 * spread,
+        (0, 1): spread,
+        (0, 0): arbitrary,
+    }
     corner = [a.load(last - i, last - j).unless(is_stuck, other) for (i, j), other in places.items()]
     top = [a.load(start + i, start + j) for i, j in ((0, 0), (0, 1), (1, 0), (1, 1), (2, 1))]
     first, second = top[0] - corner[0], top[0] - corner[3]

@@ -56,16 +56,16 @@ class _Bundle(NamedTuple):
 
     lines: Lines
     digits: Sequence[Value]
-    count: Value
+    line_count: Value
     work: Work
     length: Value
 
     def vectors(self) -> Iterator[tuple[Work, list[Value], Value]]:
         """Each one's memory, the digits of its first line, and how many of its lanes have a line."""
         lanes = self.work.lanes
-        for first in loop(0, self.count, lanes, name="first", unroll=1):
+        for first in loop(0, self.line_count, lanes, name="first", unroll=1):
             work = self.work.after(first.to(int32) // lanes * (self.length + 1))
-            yield work, [*self.digits[:-1], self.digits[-1] + first], minimum(self.count - first, lanes)
+            yield work, [*self.digits[:-1], self.digits[-1] + first], minimum(self.line_count - first, lanes)
 
     def _offsets(self, side: Side, live: Value) -> Value:
         return minimum(lane_numbers(self.work.lanes, live.dtype), live - 1) * side.line_steps[-1]
@@ -94,12 +94,12 @@ class _Bundle(NamedTuple):
                 for j in range(lanes // 2):
                     work[start + j] = started(Complex(*parts[2 * j : 2 * j + 2]))
             return
-        for work, _, live, j, at in self._across(side, count):
+        for work, _, live, place, at in self._across(side, count):
             if isinstance(apart := side.line_steps[-1], int):
                 parts = [at.load_every(apart, part, lanes) for part in (0, side.gap)]
             else:
                 parts = [at.gather(self._offsets(side, live) + part) for part in (0, side.gap)]
-            work[j] = started(Complex(*parts))
+            work[place] = started(Complex(*parts))
 
     def write(self, count: Value, places: Pointer) -> None:
         side, lanes = self.lines.target, self.work.lanes

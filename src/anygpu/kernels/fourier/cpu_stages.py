@@ -5,6 +5,7 @@ need no shuffles. The length is a parameter: a program serves every length that 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from anygpu.kernels.fourier.butterflies import Circle, Number, butterfly, times
@@ -15,7 +16,8 @@ from anygpu.lang.memory import Pointer, array
 from anygpu.lang.values import Int, Value, as_value, lane_numbers
 
 
-class Work(NamedTuple):
+@dataclass(frozen=True)
+class Work:
     """A vector of lines, or with one lane a table."""
 
     cells: Pointer
@@ -27,7 +29,7 @@ class Work(NamedTuple):
 
     def after(self, index: Int) -> Work:
         # With 32-bit indices, compilers work out each address anew instead of stepping pointers.
-        return self._replace(cells=self.cells + as_value(index).to(int64) * (2 * self.lanes))
+        return Work(self.cells + as_value(index).to(int64) * (2 * self.lanes), self.lanes)
 
     def __getitem__(self, index: Int) -> Number:
         cells = self.after(index).cells

@@ -24,7 +24,7 @@ class _Product(torch.autograd.Function):
         return torch.mm(matrix, dense)
 
     @staticmethod
-    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, torch.Tensor | None]:  # type: ignore[override]
+    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, torch.Tensor | None]:
         (matrix, dense), of_matrix, of_dense = ctx.saved_tensors, None, None
         # Under autocast, the product had another dtype than its factors.
         upstream = upstream.to(matrix.dtype)
@@ -63,7 +63,7 @@ class _Compressed(torch.autograd.Function):
         return result
 
     @staticmethod
-    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor, None]:
         return upstream.sparse_mask(ctx.saved_tensors[0].detach()).values(), None
 
 
