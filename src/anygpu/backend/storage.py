@@ -16,6 +16,7 @@ import torch
 from anygpu.backend import devices
 from anygpu.backend.library import NAME
 from anygpu.backend.private import memory
+from anygpu.backend.private.compilation import hide_from_dynamo
 from anygpu.runtime.allocator import Block
 from anygpu.runtime.device import Device
 from anygpu.runtime.errors import OutOfDeviceMemory
@@ -45,6 +46,9 @@ class Lease:
         notes.pop(self.number, None)
         self.device.allocator.release(places.pop(self.number)[3])
         spare_numbers.append(self.number)
+
+
+hide_from_dynamo(Lease.__del__)
 
 
 class OutOfMemoryError(OutOfDeviceMemory, torch.OutOfMemoryError):

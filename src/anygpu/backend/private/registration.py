@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
+from anygpu.backend.private.compilation import hide_from_dynamo
+
 _DEVICE_TYPE = torch._C._autograd.DeviceType.PrivateUse1
 _raise_pending_error = ctypes.pythonapi.PyErr_Occurred
 _backward = threading.local()
@@ -52,6 +54,8 @@ def register_device(name: str, module: ModuleType) -> None:
             f"PyTorch has one slot for an outside device, and {taken!r} has taken it; import only one of "
             f"{taken} and {name} in a process"
         )
+    # C++ cannot take an error from the guard, not even one of Dynamo's.
+    hide_from_dynamo(_Guard.type_)
     _setup_privateuseone_for_python_backend(name, module, device_guard=_Guard())
     variable = torch.autograd.Variable
     variable._execution_engine = _Engine(variable._execution_engine)  # type: ignore[assignment]
