@@ -21,7 +21,8 @@ class Staged:
             if fetch:
                 transfer.copy(self._plain, tensor)
         place = storage.locate(self._plain)[1:] if tensor.numel() else None
-        self._stages = devices.opened(tensor.device).stages
+        device = devices.opened(tensor.device)
+        self._stages = device.stages
         try:
             self._stage = self._stages.take(tensor.nbytes)
         except OutOfDeviceMemory as error:
@@ -29,6 +30,9 @@ class Staged:
         self._is_fetching = fetch
         if fetch and place:
             self._stage.fetch(*place, tensor.nbytes)
+        else:
+            # A driver may hold launches back until it is asked for something, and they are to run meanwhile.
+            device.marker()
 
     def host(self) -> torch.Tensor:
         """Flat. Waits until the elements have come, or the place is free to be written."""
