@@ -2,7 +2,10 @@
 
 import datetime
 import functools
+import os
+from unittest import mock
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -182,4 +185,16 @@ def mismatches(rank, size):
     same(tensor, sum(data(each, 3) for each in range(size)))
 
 
-NAMES = ["reductions", "movements", "views_and_batches", "messages", "asynchrony", "stock_gloo", "mismatches"]
+def unlike_drivers(rank, size):
+    own = discovery.describe(0)
+    dist.all_gather_object(found := [None] * size, (own.platform, own.driver))
+    assert len(set(found)) == size, found
+
+
+def one_machine_listens_on_loopback(rank, size):
+    with mock.patch.dict(os.environ, WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size)):
+        del os.environ["GLOO_SOCKET_IFNAME"]
+        group = dist.new_group()
+    dist.all_reduce(tensor := ours(rank, 3), group=group)
+    same(tensor, sum(data(each, 3) for each in range(size)))
+    assert {each.laddr.ip for each in psutil.Process().connections("tcp")} <= {"127.0.0.1", "::1"}

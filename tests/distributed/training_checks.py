@@ -3,6 +3,7 @@
 import copy
 import os
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -23,6 +24,18 @@ WIDTH = 7
 def network():
     torch.manual_seed(0)
     return nn.Sequential(nn.Linear(5, WIDTH), nn.Tanh(), nn.Linear(WIDTH, WIDTH)).to("anygpu")
+
+
+class Traced(nn.Module):
+    """Dynamo starts in no module of PyTorch's own. This one also proves that it did start."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, inputs):
+        assert torch.compiler.is_compiling()
+        return self.inner(inputs)
 
 
 def batch(step, size):
@@ -64,8 +77,26 @@ def ddp_variants(rank, size):
 
 
 def ddp_compiled(rank, size):
-    model = DistributedDataParallel(network(), bucket_cap_mb=1e-4)
-    assert_trains_as_one_device(model, rank, size, torch.compile(model))
+    """With buckets this small, Dynamo cuts the graph between the layers."""
+    with mock.patch.object(dist, "_DEFAULT_FIRST_BUCKET_BYTES", 100):
+        model = DistributedDataParallel(Traced(network()), bucket_cap_mb=1e-4)
+        assert_trains_as_one_device(model, rank, size, torch.compile(model))
+
+
+def dynamo_leaves_the_hooks_alone(rank, size):
+    """DDP breaks the graph. An error of Dynamo's would abort the process in the guard, and leak in a destructor.
+
+    It meets each frame only once, so this must come before anything else is compiled.
+    """
+    wrapper, met = torch._dynamo.convert_frame.CatchErrorsWrapper, set()
+
+    def noting(self, frame, *rest, original=wrapper.__call__):
+        met.add(frame.f_code.co_qualname)
+        return original(self, frame, *rest)
+
+    with mock.patch.object(wrapper, "__call__", noting):
+        torch.compile(DistributedDataParallel(network()))(batch(0, 1)[0])
+    assert "Linear.forward" in met and not met & {"_Guard.type_", "Lease.__del__"}, met
 
 
 def sharded(model, **options):
@@ -81,15 +112,18 @@ def fsdp(rank, size):
 def fsdp_variants(rank, size):
     model = sharded(network(), mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
     assert_trains_as_one_device(model, rank, size, atol=0.01, rtol=0.02)
-    if size == 4:
-        mesh = init_device_mesh("anygpu", (2, 2), mesh_dim_names=("replicas", "shards"))
-        assert_trains_as_one_device(sharded(network(), mesh=mesh), rank, size)
+
+
+def hybrid_shards(rank, size):
+    mesh = init_device_mesh("anygpu", (2, size // 2), mesh_dim_names=("replicas", "shards"))
+    assert_trains_as_one_device(sharded(network(), mesh=mesh), rank, size)
 
 
 def fsdp_compiled(rank, size):
     model = network()
-    for layer in model:
-        layer.compile(backend="anygpu")
+    for position in (0, 2):
+        model[position] = Traced(model[position])
+        model[position].compile(backend="anygpu")
     assert_trains_as_one_device(sharded(model), rank, size)
 
 
@@ -125,7 +159,7 @@ def tensor_parallel(rank, size):
 
 
 def tensor_parallel_compiled(rank, size):
-    _tensor_parallel(size, lambda model: torch.compile(model, fullgraph=True))
+    _tensor_parallel(size, lambda model: torch.compile(Traced(model), fullgraph=True))
 
 
 def checkpoints(rank, size):

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import signal
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Option
@@ -13,6 +14,19 @@ from anygpu.cli.extras import refusing_bad_input, require
 
 _WORKLOADS = "mlp, lstm, resnet-50, densenet, u-net, gpt-2, resnet-8, or your own MODEL.py. By default all seven."
 _DATA, _COST = {"rich_help_panel": "Real data"}, {"rich_help_panel": "Cost and energy"}
+
+
+def _bench_ranks(options: dict[str, Any]) -> None:
+    from anygpu.bench.scaling import measurement, runner
+
+    with refusing_bad_input():
+        chosen = runner.from_options(options)
+        require(*(module for workload in chosen.workloads for module in workload.needs))
+        try:
+            runner.run(chosen)
+        except measurement.WrongResult as error:
+            typer.echo(str(error), err=True)
+            raise typer.Exit(1) from None
 
 
 def bench(
@@ -36,9 +50,14 @@ def bench(
     electricity: Annotated[float | None, Option(help="Dollars a kilowatt-hour.", **_COST)] = None,
     watts: Annotated[float | None, Option(help="Your estimate of the power under load.", **_COST)] = None,
 ) -> None:
-    """Measure training on any PyTorch device, after checking that it computes correctly."""
+    """Measure training on any PyTorch device, after checking that it computes correctly.
+
+    Under torchrun, measure how it scales over the ranks.
+    """
     options = dict(locals())
     require("pydantic", "psutil", "cpuinfo")
+    if "LOCAL_RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1":
+        return _bench_ranks(options)
     from anygpu.bench import plan, report
     from anygpu.bench.runner import Runner
 

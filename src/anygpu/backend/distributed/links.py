@@ -11,6 +11,7 @@ import contextlib
 import datetime
 import itertools
 import json
+import os
 import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -111,10 +112,15 @@ class Link:
 _links: weakref.WeakKeyDictionary[dist.ProcessGroup, Link] = weakref.WeakKeyDictionary()
 
 
+def _stays_on_this_machine() -> bool:
+    """Gloo asks no peer who it is, so it should not listen on a network without need. Launchers set these counts."""
+    everywhere, here = os.environ.get("WORLD_SIZE"), os.environ.get("LOCAL_WORLD_SIZE")
+    return here is not None and here == everywhere and "GLOO_SOCKET_IFNAME" not in os.environ
+
+
 def create_group(store: dist.Store, rank: int, size: int, timeout: datetime.timedelta) -> dist.ProcessGroup:
-    for_host, for_device = (
-        dist.ProcessGroupGloo(dist.PrefixStore(f"{name}/", store), rank, size, timeout) for name in ("cpu", NAME)
-    )
+    connect = c10d.gloo_on_loopback if _stays_on_this_machine() else dist.ProcessGroupGloo
+    for_host, for_device = (connect(dist.PrefixStore(f"{name}/", store), rank, size, timeout) for name in ("cpu", NAME))
     group = c10d.group_of(store, for_host, for_device, NAME)
     _links[group] = Link(for_device, is_shared=False)
     return group

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import datetime
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -30,6 +31,14 @@ def serve(library: torch.library.Library, name: str, start: Callable[..., Future
 
     with warnings.catch_warnings(action="ignore"):
         library.impl(name, kernel, key, allow_override=True)
+
+
+def gloo_on_loopback(store: dist.Store, rank: int, size: int, timeout: datetime.timedelta) -> Any:
+    """In public, an interface can be chosen only for the whole process, and by a name that varies with the system."""
+    gloo: Any = dist.ProcessGroupGloo
+    options = gloo._Options()
+    options._devices, options._timeout = [gloo.create_device(hostname="127.0.0.1")], timeout
+    return gloo(store, rank, size, options)
 
 
 def group_of(store: dist.Store, for_host: Any, for_device: Any, device_type: str) -> dist.ProcessGroup:

@@ -1,0 +1,1 @@
+"""`anygpu bench` under torchrun: how well work scales over the ranks, and how well it might over others."""
