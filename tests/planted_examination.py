@@ -13,8 +13,8 @@ from anygpu.lang.atoms import amd
 from anygpu.lang.atoms.nvidia_lanes import Lanes
 from anygpu.lang.layout import Factor
 from anygpu.lang.values import where
+from anygpu.runtime.findings import COMPENSATION
 from anygpu.tuning import tilings
-from anygpu.tuning.examiner import COMPENSATION
 
 #: From an instruction or a candidate to "wrong", "truncates", "crash", "stopped", "hang", or the speedup that it shows.
 #: Compensation can be "flushes".

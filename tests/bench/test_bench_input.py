@@ -10,8 +10,9 @@ import pytest
 from benching import FROZEN, PLANTED, invoke
 from PIL import Image
 
-from anygpu.bench import data, provenance, workloads
+from anygpu.bench import data, workloads
 from anygpu.bench.errors import BadInput
+from anygpu.runtime.anonymity import anonymous
 
 SMALL = PLANTED / "small.py"
 
@@ -130,7 +131,7 @@ def test_a_result_names_no_user_host_or_path_and_its_command_repeats_it(bench, t
 
 
 def test_scrubbing_keeps_the_cause():
-    assert provenance.anonymous("Cannot read 'my files/a b.png': it's cut off") == "Cannot read <path>: it's cut off"
+    assert anonymous("Cannot read 'my files/a b.png': it's cut off") == "Cannot read <path>: it's cut off"
 
 
 def test_images_read_as_they_look(tmp_path):

@@ -9,8 +9,8 @@ from matrix_units import emulating
 from anygpu.kernels.matmul import Shape
 from anygpu.lang.dtypes import bfloat16, float16, float32
 from anygpu.runtime import discovery
+from anygpu.runtime.findings import COMPENSATION
 from anygpu.tuning import attention, matmul, self_test
-from anygpu.tuning.examiner import COMPENSATION
 from anygpu.tuning.float32 import compensation
 from anygpu.tuning.self_test import proven
 

@@ -11,6 +11,7 @@ from anygpu.backend import devices
 from anygpu.backend.library import KEY, aten, kernel
 from anygpu.backend.lowerings.attention import FORWARD
 from anygpu.backend.private import operators
+from anygpu.runtime.findings import FUSED_ATTENTION
 from anygpu.tuning import attention as tuning
 
 _OP = aten.scaled_dot_product_attention.default
@@ -29,10 +30,6 @@ def _broadcasts(shape: tuple[int, ...], to: tuple[int, ...]) -> bool:
     return len(shape) <= len(to) and all(a in (1, b) for a, b in zip(shape[::-1], to[::-1], strict=False))
 
 
-def _shortest_length(query: torch.Tensor) -> int:
-    return tuning.shortest_length(devices.opened(query.device).capabilities)
-
-
 def _is_trained(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> bool:
     return torch.is_grad_enabled() and (query.requires_grad or key.requires_grad or value.requires_grad)
 
@@ -49,13 +46,17 @@ def _operands_suit(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, 
         return False
     if not (query.numel() and value.numel() and key.shape[:-1] == value.shape[:-1]):
         return False
+    capabilities = devices.opened(query.device).capabilities
+    if FUSED_ATTENTION in capabilities.turned_off:
+        return False
+    shortest = tuning.shortest_length(capabilities)
     heads, key_heads = (query.shape[-3], key.shape[-3]) if query.ndim > 2 else (1, 1)
     return (
         (heads % key_heads == 0 if enable_gqa else key_heads in (1, heads))
         and _broadcasts(key.shape[:-3], query.shape[:-3])
         and query.shape[-1] == key.shape[-1]
         and max(key.shape[-1], value.shape[-1]) <= tuning.LARGEST_HEAD
-        and (_is_decoding(query, key, value) or min(query.shape[-2], key.shape[-2]) >= _shortest_length(query))
+        and (_is_decoding(query, key, value) or min(query.shape[-2], key.shape[-2]) >= shortest)
     )
 
 

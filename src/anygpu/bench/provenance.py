@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import getpass
 import os
 import platform
-import re
 import shlex
 from collections.abc import Sequence
 from importlib import metadata
@@ -22,8 +20,6 @@ _PACKAGES = "torch", "transformers", "monai", "pyopencl", "triton", "zeus"
 _VARIABLES = """ANYGPU_DEVICES MKL_NUM_THREADS NVIDIA_TF32_OVERRIDE OMP_NUM_THREADS ONEDNN_DEFAULT_FPMATH_MODE
     POCL_MAX_PTHREAD_COUNT PYTORCH_ALLOC_CONF PYTORCH_CUDA_ALLOC_CONF PYTORCH_ENABLE_MPS_FALLBACK PYTORCH_MPS_FAST_MATH
     TORCH_ALLOW_TF32_CUBLAS_OVERRIDE XLA_DOWNCAST_BF16 XLA_USE_BF16""".split()  # noqa: SIM905
-# In quotes, a path may hold spaces.
-_PATH = re.compile(r"""(?<!\w)(['"])[^'"]*[/\\][^'"]*\1|\S*[/\\]\S+""")
 
 
 def host(threads: int) -> Host:
@@ -58,15 +54,3 @@ def command(workloads: Sequence[Workload], settings: Settings, prices: Prices, h
             if value is not None and value is not False:
                 words += [option] if value is True else [option, shlex.quote(str(value).removesuffix(".0"))]
     return " ".join(words + ["--data", "FOLDER"] * has_folder)
-
-
-def anonymous(message: str) -> str:
-    """The start of an error's message, fit to be published."""
-    message = _PATH.sub("<path>", message.strip())
-    names = [platform.node(), platform.node().partition(".")[0]]
-    # A container's user may have no name.
-    with contextlib.suppress(KeyError, OSError):
-        names.append(getpass.getuser())
-    for name in filter(None, names):
-        message = re.sub(rf"(?<![^\W_]){re.escape(name)}(?![^\W_])", "<name>", message, flags=re.IGNORECASE)
-    return message[:400].encode(errors="replace").decode()

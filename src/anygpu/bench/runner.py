@@ -18,6 +18,7 @@ from anygpu.bench.reference import Reference
 from anygpu.bench.results import Outcome, Result, TimeToAccuracy
 from anygpu.bench.worker import Worker
 from anygpu.bench.workloads import Workload
+from anygpu.runtime.anonymity import anonymous
 
 
 class Runner:
@@ -41,7 +42,7 @@ class Runner:
                 try:
                     result.roofline = self._device.ask("roofline")
                 except ProcessError as error:
-                    result.notes += [f"No roofline: {provenance.anonymous(str(error))}"]
+                    result.notes += [f"No roofline: {anonymous(str(error))}"]
             result.complete = True
             self._save()
         return result
@@ -95,7 +96,7 @@ class Runner:
                     self._stage(outcome, "largest_batch", "search_largest_batch")
                 outcome.status = "finished"
         except ProcessError as error:
-            outcome.status, outcome.cause = error.fate, provenance.anonymous(str(error))
+            outcome.status, outcome.cause = error.fate, anonymous(str(error))
             self._say(f"{outcome.name}: {error}")
             # Whatever the failure left behind must not reach the next workload.
             self._device.close()
@@ -123,7 +124,7 @@ class Runner:
         allowed = "bfloat16" if outcome.delivered == "below bfloat16" else outcome.delivered
         expectation, outcome.work = self._reference.ask("expectation", allowed, self._settings.precision)
         observation, fallbacks = self._device.ask("first_step", random)
-        outcome.notes = [*map(provenance.anonymous, fallbacks), *["Checked with dropout off"] * random]
+        outcome.notes = [*map(anonymous, fallbacks), *["Checked with dropout off"] * random]
         verdict = outcome.gate = gate.judge(observation, expectation)
         if not verdict.passed:
             error, limit = f"{verdict.worst_error:.1e}", f"{verdict.worst_limit:.1e}"

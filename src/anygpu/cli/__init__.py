@@ -10,6 +10,7 @@ import anygpu
 from anygpu.cli.bench import bench
 from anygpu.cli.compare import compare
 from anygpu.cli.devices import devices
+from anygpu.cli.doctor import doctor
 from anygpu.cli.run import CONTEXT, run
 from anygpu.cli.tune import tune
 
@@ -19,6 +20,7 @@ app.command(context_settings=CONTEXT)(run)
 app.command()(bench)
 app.command()(compare)
 app.command()(tune)
+app.command()(doctor)
 
 
 def _print_version(wanted: bool) -> None:

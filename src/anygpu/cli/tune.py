@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Collection
-from typing import Annotated, NoReturn
+from typing import Annotated
 
 import typer
 from rich import box
@@ -12,10 +11,10 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
+from anygpu.cli.options import checked, device_index, fail
 from anygpu.lang.capabilities import Capabilities
 from anygpu.lang.dtypes import DType, float64
-from anygpu.runtime import discovery
-from anygpu.runtime.errors import NoDeviceError
+from anygpu.runtime import discovery, findings
 from anygpu.tuning import results, shape_classes, space
 from anygpu.tuning.results import Result
 from anygpu.tuning.search import Event, search
@@ -23,35 +22,18 @@ from anygpu.tuning.self_test import proven
 from anygpu.tuning.tilings import served_as
 
 
-def _fail(message: str) -> NoReturn:
-    typer.echo(message, err=True)
-    raise typer.Exit(1)
-
-
-def _checked(names: list[str] | None, known: Collection[str], option: str) -> list[str]:
-    for name in names or ():
-        if name not in known:
-            raise typer.BadParameter(f"{name!r} is none of {', '.join(known)}", param_hint=option)
-    return list(dict.fromkeys(names or ()))
-
-
 def _capabilities(device: str) -> Capabilities:
-    index = device.removeprefix("anygpu:")
-    if not index.isdecimal():
-        raise typer.BadParameter(f"{device!r} is not like 1 or anygpu:1", param_hint="--device")
-    try:
-        capabilities = discovery.describe(int(index)).capabilities
-    except NoDeviceError as error:
-        _fail(str(error))
+    index = device_index(device)
+    capabilities = findings.applied(discovery.describe(index).capabilities)
     if capabilities.emulated:
-        _fail(f"anygpu:{index} emulates its matrix instructions, so timing them says nothing")
+        fail(f"anygpu:{index} emulates its matrix instructions, so timing them says nothing")
     return proven(capabilities)
 
 
 def _dtypes(names: list[str], capabilities: Capabilities) -> list[DType]:
     dtypes = [space.DTYPES[name] for name in names] or [each for each in space.DTYPES.values() if each is not float64]
     if float64 in dtypes and not capabilities.float64:
-        _fail(f"{capabilities.identity.chip} has no float64")
+        fail(f"{capabilities.identity.chip} has no float64")
     return list(dict.fromkeys(served_as(dtype, capabilities) for dtype in dtypes))
 
 
@@ -74,8 +56,8 @@ def tune(
     shapes: Annotated[list[str] | None, typer.Option(help=f"Only these, of {', '.join(shape_classes.NAMES)}.")] = None,
 ) -> None:
     """Search for faster settings of the matrix product on this chip, and keep them."""
-    classes = _checked(shapes, shape_classes.NAMES, "--shapes") or list(shape_classes.NAMES)
-    names = _checked(dtype, space.DTYPES, "--dtype")
+    classes = checked(shapes, shape_classes.NAMES, "--shapes") or list(shape_classes.NAMES)
+    names = checked(dtype, space.DTYPES, "--dtype")
     capabilities = _capabilities(device)
     dtypes, file = _dtypes(names, capabilities), results.path(capabilities.identity)
     # Drivers put square brackets in names and messages, which rich would read as markup.
@@ -100,7 +82,7 @@ def tune(
             results.save({}, dtypes[0], capabilities)
             found = search(capabilities, dtypes, classes, seconds, report)
         except OSError as error:
-            _fail(f"Cannot write {file} ({error.strerror}); set ANYGPU_CACHE_DIR to a writable folder")
+            fail(f"Cannot write {file} ({error.strerror}); set ANYGPU_CACHE_DIR to a writable folder")
     console.print(_table(found, classes))
     total = sum(len(space.candidates(each, capabilities)) for each in dtypes)
     console.print(f"Tried {len(tried)} of {total} candidates. New processes use {file}", soft_wrap=True)

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from anygpu.compiler.known_attention import attends_accurately
 from anygpu.compiler.known_product import KnownProduct, compensates_accurately
@@ -19,8 +20,9 @@ from anygpu.lang.dtypes import DType
 from anygpu.runtime import discovery
 from anygpu.runtime.device import Device
 from anygpu.runtime.errors import OutOfDeviceMemory
+from anygpu.runtime.findings import COMPENSATION
 from anygpu.tuning import matmul, space
-from anygpu.tuning.examiner import ANSWER_MARK, COMPENSATION, Fault, Problem, Prove, ProveAttention, Race
+from anygpu.tuning.examiner import ANSWER_MARK, Fault, Problem, Prove, ProveAttention, Race
 
 #: Ragged, in whole vectors, longer than any pipeline, and with an operand lying each way round.
 _PROOF = Problem(Shape(1, 136, 200, 328), (False, True))
@@ -43,6 +45,13 @@ def _schedule_needing(instruction: str, capabilities: Capabilities) -> tuple[DTy
     return None
 
 
+def prove_schedule(device: Device, dtype: DType, schedule: Schedule) -> None:
+    product = KnownProduct(device, dtype, *_PROOF)
+    launch = product.compile(schedule, matmul.blocks_for(schedule, _PROOF.shape, device.capabilities))
+    if not product.is_computed_by(launch):
+        raise Fault(_WRONG)
+
+
 def prove(device: Device, instruction: str) -> bool:
     """Whether there was anything to prove: `ldmatrix` and its like are proven with the products that use them."""
     if instruction == COMPENSATION:
@@ -50,11 +59,7 @@ def prove(device: Device, instruction: str) -> bool:
             raise Fault(_WRONG)
         return True
     if found := _schedule_needing(instruction, device.capabilities):
-        dtype, schedule = found
-        product = KnownProduct(device, dtype, *_PROOF)
-        launch = product.compile(schedule, matmul.blocks_for(schedule, _PROOF.shape, device.capabilities))
-        if not product.is_computed_by(launch):
-            raise Fault(_WRONG)
+        prove_schedule(device, *found)
     return bool(found)
 
 
@@ -95,7 +100,7 @@ def race(device: Device, question: Race) -> float:
     return result
 
 
-def _answer(device: Device, question: Prove | ProveAttention | Race) -> object:
+def answer(device: Device, question: Prove | ProveAttention | Race) -> object:
     if isinstance(question, ProveAttention):
         if not attends_accurately(device, space.DTYPES[question.dtype], question.key_size, question.value_size):
             raise Fault("computed a known answer wrongly")
@@ -116,13 +121,13 @@ def _reply(kind: str, content: object) -> None:
     print(f"\n{ANSWER_MARK}{json.dumps([kind, content])}", flush=True)
 
 
-def serve() -> None:
-    device = _open(pickle.load(sys.stdin.buffer))
+def serve(opened: Callable[[Capabilities], Device] = _open, answered: Callable[[Device, Any], object] = answer) -> None:
+    device = opened(pickle.load(sys.stdin.buffer))
     _reply("answer", None)
     with suppress(EOFError):
         while question := pickle.load(sys.stdin.buffer):
             try:
-                _reply("answer", _answer(device, question))
+                _reply("answer", answered(device, question))
             except (OutOfDeviceMemory, MemoryError):
                 _reply("unable", "there is too little free memory")
             except Fault as fault:

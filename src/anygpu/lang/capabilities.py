@@ -48,4 +48,6 @@ class Capabilities:
     emulated: bool = False
     #: Whether they have yet to pass `anygpu.tuning.self_test.proven`.
     needs_self_test: bool = False
+    #: The fast paths that failed in `anygpu doctor`, by their names in `anygpu.runtime.findings`.
+    turned_off: frozenset[str] = frozenset()
     identity: Identity = Identity()  # noqa: RUF009

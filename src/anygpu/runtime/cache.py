@@ -55,8 +55,8 @@ def read(kind: str, key: str) -> bytes | None:
 
 
 def replace_file(path: Path, content: bytes) -> None:
-    """Write a file in a folder of the cache, so that no reader meets half of it. Raises OSError."""
-    directory().mkdir(mode=0o700, parents=True, exist_ok=True)
+    """Write a file in a folder of one of our folders, so that no reader meets half of it. Raises OSError."""
+    path.parents[1].mkdir(mode=0o700, parents=True, exist_ok=True)
     path.parent.mkdir(mode=0o700, exist_ok=True)
     descriptor, draft = tempfile.mkstemp(prefix=_DRAFT, dir=path.parent)
     try:

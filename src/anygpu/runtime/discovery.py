@@ -7,7 +7,7 @@ import os
 import threading
 from dataclasses import dataclass, field, replace
 
-from anygpu.runtime import drivers
+from anygpu.runtime import drivers, findings
 from anygpu.runtime.description import KINDS, Description, describe_all
 from anygpu.runtime.device import Device
 from anygpu.runtime.errors import ForkError, NoDeviceError
@@ -123,5 +123,6 @@ def open_device(index: int) -> Device:
                 if index == 0 and description.kind == "CPU" and not os.environ.get("ANYGPU_DEVICES"):
                     _log.warning("%s `anygpu devices` tells what to install.", cpu_notice(description))
             if index not in found.opened:
-                found.opened[index] = Device(description)
+                capabilities = findings.applied(description.capabilities)
+                found.opened[index] = Device(replace(description, capabilities=capabilities))
     return found.opened[index]

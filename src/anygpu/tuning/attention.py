@@ -16,6 +16,7 @@ from anygpu.lang.atoms.nvidia import AsyncCopy, mma_m16n8k16
 from anygpu.lang.atoms.nvidia_lanes import Lanes
 from anygpu.lang.capabilities import Capabilities
 from anygpu.lang.dtypes import DType, bfloat16
+from anygpu.runtime.findings import MATRIX_ATTENTION
 from anygpu.tuning.examiner import ProveAttention
 from anygpu.tuning.self_test import attention_is_proven, proven
 
@@ -127,7 +128,7 @@ def on_matrix_units(sizes: Sizes, dtype: DType, capabilities: Capabilities) -> S
     emulated, head_sizes = capabilities.emulated, (sizes.key_size, sizes.value_size)
     size = max(head_sizes)
     available = proven(capabilities).instructions
-    if f"mma.m16n8k16.{operand}" not in available:
+    if f"mma.m16n8k16.{operand}" not in available or MATRIX_ATTENTION in capabilities.turned_off:
         return None
     shapes, kind = _shapes_in(_SHAPES, pieces, size), MatrixSchedule
     if f"wgmma.{operand}" in available and all(map(WarpgroupSchedule.serves, head_sizes)):

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from anygpu.kernels.fourier.review import Tile
 from anygpu.lang.capabilities import Capabilities
 from anygpu.lang.dtypes import DType, float32, int32
+from anygpu.runtime.findings import SPECTRAL_CONVOLUTION
 from anygpu.tuning import fourier
 
 #: The teams in a GPU's workgroup.
@@ -106,6 +107,8 @@ def _cost(sizes: Sizes, blocks: Blocks, capabilities: Capabilities) -> float:
 
 def blocks_for(sizes: Sizes, dtype: DType, capabilities: Capabilities) -> Blocks | None:
     if not dtype.is_float or 0 in sizes[:4] or min(map(math.prod, (sizes.taps, sizes.results))) < _FEWEST_TAPS:
+        return None
+    if SPECTRAL_CONVOLUTION in capabilities.turned_off:
         return None
     taps, results = sizes.reach(sizes.taps), sizes.reach(sizes.results)
     short, long = sorted((taps, results))

@@ -22,11 +22,9 @@ from anygpu.runtime import children
 #: It builds products as the compiler does, so it lives a layer above.
 CHILD = "anygpu.compiler.examination"
 ANSWER_MARK = "anygpu answers: "
-#: Proven like an instruction, since it needs more of the matrix units than a plain product does.
-COMPENSATION = "float32 in pieces"
 _START_SECONDS = 120
-#: The statuses after SIGINT, SIGKILL and SIGTERM, which come from a user or from a system short of memory.
-_STOPPED_FROM_OUTSIDE = (-2, -9, -15)
+#: The statuses after SIGINT, SIGKILL and SIGTERM, and Windows' after Ctrl-C: a user's doing, or a shortage of memory.
+_STOPPED_FROM_OUTSIDE = (-2, -9, -15, 0xC000013A)
 
 
 class Problem(NamedTuple):
@@ -79,11 +77,13 @@ def _forward(output: IO[bytes], lines: queue.SimpleQueue[str | None]) -> None:
 class Examiner:
     """One child answers until something goes wrong. Its successor then starts with a clean driver."""
 
-    def __init__(self, capabilities: Capabilities) -> None:
-        self._capabilities = capabilities
+    def __init__(self, capabilities: Capabilities, command: list[str] | None = None, **settings: str) -> None:
+        """`command` starts another child than the usual one, with `settings` in its environment."""
+        self._capabilities, self._command = capabilities, command or children.command(CHILD)
+        self._settings = settings if command else {"ANYGPU_DEVICES": ""}
         self._child: subprocess.Popen[bytes] | None = None
 
-    def ask(self, question: Prove | ProveAttention | Race, seconds: float) -> Any:
+    def ask(self, question: Prove | ProveAttention | Race | str, seconds: float) -> Any:
         try:
             return self._exchange(self._child or self._start(), question, seconds)
         except BaseException:
@@ -102,8 +102,8 @@ class Examiner:
         self._lines: queue.SimpleQueue[str | None] = queue.SimpleQueue()
         try:
             self._child = child = subprocess.Popen(
-                children.command(CHILD),
-                env=children.environment() | {"ANYGPU_DEVICES": ""},
+                self._command,
+                env=children.environment() | self._settings,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
@@ -129,7 +129,7 @@ class Examiner:
                 raise (Unable if kind == "unable" else Fault)(content)
             last_words = f": {line[:200]}" if line else last_words
         if (status := child.wait()) in _STOPPED_FROM_OUTSIDE:
-            raise Unable(f"the child process was stopped by signal {-status}")
+            raise Unable(f"the child process was stopped from outside (status {status})")
         raise Fault(f"crashed its process (status {status}{last_words})")
 
     def _output(self, seconds: float) -> Iterator[str]:

@@ -17,6 +17,7 @@ from anygpu.kernels.matmul import Schedule
 from anygpu.lang.capabilities import Capabilities, Identity
 from anygpu.lang.dtypes import DType
 from anygpu.runtime import cache
+from anygpu.runtime.findings import TUNED_SCHEDULES
 from anygpu.tuning import space
 
 VERSION = 1
@@ -87,7 +88,7 @@ def _possible(results: Results, dtype: DType, capabilities: Capabilities) -> dic
 
 def in_force(dtype: DType, capabilities: Capabilities) -> dict[str, Result]:
     """By shape class."""
-    sources = _sources(capabilities.identity)
+    sources = [] if TUNED_SCHEDULES in capabilities.turned_off else _sources(capabilities.identity)
     return {name: result for source in sources for name, result in _possible(source, dtype, capabilities).items()}
 
 

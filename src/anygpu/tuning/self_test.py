@@ -14,7 +14,8 @@ from pathlib import Path
 
 from anygpu.lang.capabilities import Capabilities
 from anygpu.runtime import cache
-from anygpu.tuning.examiner import COMPENSATION, Examiner, Fault, Prove, ProveAttention, Unable
+from anygpu.runtime.findings import COMPENSATION
+from anygpu.tuning.examiner import Examiner, Fault, Prove, ProveAttention, Unable
 
 _CACHE = "self-tests"
 PATIENCE_SECONDS = 60
@@ -60,6 +61,7 @@ def attention_is_proven(capabilities: Capabilities, question: ProveAttention) ->
 
 
 def _paths(capabilities: Capabilities) -> list[str]:
+    """float32 in pieces needs more of the matrix units than a plain product does."""
     return sorted(capabilities.instructions) + [COMPENSATION] * capabilities.compensates
 
 

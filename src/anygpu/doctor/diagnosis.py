@@ -1,0 +1,101 @@
+"""Runs the checks, and finds which fast paths must go for those that fail."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
+
+from anygpu.doctor.checks import checks
+from anygpu.runtime import children, discovery, findings
+from anygpu.runtime.findings import Findings
+from anygpu.tuning.examiner import Examiner, Fault, Unable
+
+CHILD = "anygpu.doctor.child"
+#: For one check, whose kernels may all have to be compiled.
+PATIENCE_SECONDS = 300
+
+
+class Outcome(NamedTuple):
+    status: Literal["ok", "repaired", "FAILED", "not checked"]
+    detail: str = ""
+
+
+@dataclass
+class Diagnosis:
+    outcomes: dict[str, Outcome] = field(default_factory=dict)
+    turned_off: frozenset[str] = frozenset()
+
+    def named(self, *statuses: str) -> list[str]:
+        return [name for name, outcome in self.outcomes.items() if outcome.status in statuses]
+
+
+class Doctor:
+    """One child serves until a check fails in it, so no check meets a driver that an earlier one has harmed."""
+
+    def __init__(self, index: int) -> None:
+        self._index = index
+        self._capabilities = replace(discovery.describe(index).capabilities, needs_self_test=False)
+        self.checks = checks(self._capabilities)
+        self._examiner: Examiner | None = None
+        self._paths_off_in_child = frozenset[str]()
+
+    def diagnose(self, names: Iterable[str], progress: Callable[[str, Outcome], object]) -> Diagnosis:
+        diagnosis, due = Diagnosis(), deque(names)
+        try:
+            while due:
+                name = due.popleft()
+                outcome, remedy = self._examine(name, diagnosis.turned_off)
+                # Those that passed on a path which is now off have yet to pass on the next one.
+                due += [each for each in diagnosis.named("ok") if remedy.intersection(self.checks[each].paths)]
+                diagnosis.outcomes[name] = outcome
+                diagnosis.turned_off |= remedy
+                due = deque(dict.fromkeys(due))
+                progress(name, outcome)
+        finally:
+            self._dismiss_child()
+        return diagnosis
+
+    def keep(self, diagnosis: Diagnosis) -> Findings:
+        """Only a run of all checks turns a path back on. Raises OSError."""
+        judged, identity = diagnosis.named("ok", "repaired", "FAILED"), self._capabilities.identity
+        earlier = Findings() if len(judged) == len(self.checks) else findings.read(identity)
+        failing = earlier.failing.difference(judged).union(diagnosis.named("FAILED"))
+        findings.save(identity, found := Findings(earlier.turned_off | diagnosis.turned_off, failing))
+        return found
+
+    def _examine(self, name: str, turned_off: frozenset[str]) -> tuple[Outcome, frozenset[str]]:
+        try:
+            error = self._ask(name, turned_off)
+        except Unable as reason:
+            return Outcome("not checked", str(reason)), frozenset()
+        except Fault as fault:
+            if remedy := self._remedy(name, turned_off):
+                return Outcome("repaired", f"{fault}; turned off: {', '.join(sorted(remedy))}"), remedy
+            return Outcome("FAILED", str(fault)), remedy
+        return Outcome("ok", f"error {error:.0e}" if error else ""), frozenset()
+
+    def _remedy(self, name: str, turned_off: frozenset[str]) -> frozenset[str]:
+        """The cheapest path without which the check passes, else all of its paths together, else nothing."""
+        paths = [path for path in self.checks[name].paths if path not in turned_off]
+        for remedy in filter(None, dict.fromkeys([*(frozenset([path]) for path in paths), frozenset(paths)])):
+            try:
+                self._ask(name, turned_off | remedy)
+            except (Fault, Unable):
+                continue
+            return remedy
+        return frozenset()
+
+    def _ask(self, name: str, turned_off: frozenset[str]) -> float | None:
+        if self._examiner is None or turned_off != self._paths_off_in_child:
+            self._dismiss_child()
+            command = children.command(CHILD, str(self._index))
+            # No check may pass by running on the CPU.
+            self._examiner = Examiner(findings.without(self._capabilities, turned_off), command, ANYGPU_STRICT="1")
+            self._paths_off_in_child = turned_off
+        return self._examiner.ask(name, PATIENCE_SECONDS)
+
+    def _dismiss_child(self) -> None:
+        if self._examiner:
+            self._examiner.close()

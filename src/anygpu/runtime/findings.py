@@ -1,0 +1,84 @@
+"""What `anygpu doctor` found wrong with a chip under a driver. It holds for every later process.
+
+Findings lie beside the user's other state, and not in the cache, whose loss must cost only time.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import logging
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import platformdirs
+
+from anygpu.lang.capabilities import Capabilities, Identity
+from anygpu.runtime import cache
+
+#: The fast paths that can be turned off, besides each matrix instruction.
+COMPENSATION = "float32 in pieces"
+FUSED_ATTENTION = "fused attention"
+MATRIX_ATTENTION = "attention on matrix units"
+SPECTRAL_CONVOLUTION = "convolution by FFT"
+TUNED_SCHEDULES = "tuned schedules"
+
+_log = logging.getLogger("anygpu")
+
+
+class Findings(NamedTuple):
+    turned_off: frozenset[str] = frozenset()
+    #: The checks that fail whatever is turned off.
+    failing: frozenset[str] = frozenset()
+
+
+def directory() -> Path:
+    return platformdirs.user_state_path("anygpu") / "doctor"
+
+
+def path(identity: Identity) -> Path:
+    return directory() / f"{hashlib.sha256(repr(tuple(identity)).encode()).hexdigest()[:16]}.json"
+
+
+def read(identity: Identity) -> Findings:
+    try:
+        content = json.loads(path(identity).read_bytes())
+        return Findings(*(frozenset(map(str, list.copy(content[field]))) for field in Findings._fields))
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
+        return Findings()
+    except (OSError, ValueError, LookupError, TypeError, RecursionError):
+        _log.warning("anygpu cannot read %s, so failed paths may be in use; run `anygpu doctor`", path(identity))
+        return Findings()
+
+
+def save(identity: Identity, findings: Findings) -> None:
+    """Raises OSError."""
+    if any(findings):
+        content = identity._asdict() | {field: sorted(names) for field, names in findings._asdict().items()}
+        cache.replace_file(path(identity), json.dumps(content, indent=2).encode() + b"\n")
+    elif path(identity).exists():
+        path(identity).unlink()
+
+
+def without(capabilities: Capabilities, paths: frozenset[str]) -> Capabilities:
+    instructions = capabilities.instructions - paths
+    return replace(
+        capabilities,
+        instructions=instructions,
+        matrix_speedup=capabilities.matrix_speedup if instructions else 1,
+        compensates=capabilities.compensates and COMPENSATION not in paths,
+        turned_off=paths,
+    )
+
+
+def applied(capabilities: Capabilities) -> Capabilities:
+    turned_off, failing = read(capabilities.identity)
+    if failing:
+        _log.warning(
+            "anygpu: DO NOT TRUST these on %s, where `anygpu doctor` found them to fail: %s. Update the driver, or "
+            "choose another device with ANYGPU_DEVICES.",
+            capabilities.identity.chip,
+            "; ".join(sorted(failing)),
+        )
+    return without(capabilities, turned_off) if turned_off else capabilities
