@@ -28,9 +28,9 @@ def _rounds(a: torch.Tensor, b: torch.Tensor, streamed: list[Any], cap: int, cou
     for _ in range(count + 1):
         module.set_per_process_memory_fraction(1.0)
         resident = [each.to("anygpu") for each in (a, b)]
-        resident.append(torch.zeros_like(resident[0]))
-        in_memory = seconds_each(partial(torch.mm, *resident[:2], out=resident[2]), module.synchronize)
-        expected = resident[2][::97].cpu()
+        # The result's memory is then at hand.
+        torch.zeros_like(resident[0])
+        in_memory = seconds_each(partial(torch.mm, *resident), module.synchronize)
         del resident
         module.empty_cache()
         module.reset_peak_memory_stats()
@@ -39,7 +39,8 @@ def _rounds(a: torch.Tensor, b: torch.Tensor, streamed: list[Any], cap: int, cou
             (in_memory, seconds_each(partial(streamed_matmul, *streamed[:2], out=streamed[2]), module.synchronize))
         )
         peak = max(peak, module.max_memory_reserved())
-        assert (torch.as_tensor(streamed[2][::97]) - expected).norm() < 1e-5 * expected.norm()
+    expected = a[::997].double() @ b.double()
+    assert (torch.as_tensor(streamed[2][::997]) - expected).norm() < 1e-5 * expected.norm()
     rates = [2e-9 * len(a) ** 3 / statistics.median(column) for column in zip(*times[1:], strict=True)]
     shares = sorted(in_memory / seconds for in_memory, seconds in times[1:])
     print(f"{module.get_device_name()}, side {len(a)}: {3 * a.nbytes / 2**20:,.0f} MiB of matrices")

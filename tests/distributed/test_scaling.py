@@ -115,7 +115,7 @@ def test_options_for_one_device_are_refused():
 def test_a_training_prediction_worked_by_hand():
     """A ring of four sends 1.5 times the gradients, in 1.5 s. Three of four buckets hide 0.15 s each."""
     size = 4 * prediction.BUCKET_BYTES
-    step, link = prediction.Step(1.0, 0.6, size, 40 * size, overlaps=False), Link(size, 0.0)
+    step, link = prediction.Step(1.0, 0.6, size, 0.1, overlaps=False), Link(size, 0.0)
     assert prediction.training_efficiency(step, link, 4) == pytest.approx(1 / (1 + 0.1 + 1.5))
     assert prediction.training_efficiency(step._replace(overlaps=True), link, 4) == pytest.approx(1 / (2.6 - 0.45))
 

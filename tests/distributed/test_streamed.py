@@ -38,6 +38,21 @@ def test_any_shape_in_any_order(m, k, n):
     assert_is_product(streamed_matmul(a, b, device="cpu", memory=1 << 15), a, b)
 
 
+def test_it_makes_do_with_less_memory_than_the_device_reports(monkeypatch):
+    refused = []
+
+    def scarce(host, device, stages, upload=streamed._upload_one):
+        if host.nbytes > 4096 and host.is_floating_point():
+            refused.append(host.nbytes)
+            raise torch.OutOfMemoryError
+        return upload(host, device, stages)
+
+    monkeypatch.setattr(streamed, "_upload_one", scarce)
+    a, b = torch.randn(96, 64), torch.randn(64, 96)
+    assert_is_product(streamed_matmul(a, b, memory=1 << 18), a, b)
+    assert refused
+
+
 def test_mapped_files(tmp_path):
     a, b = torch.randn(150, 96).numpy(), np.asfortranarray(torch.randn(96, 128).numpy())
     for name, matrix in (("a", a), ("b", b)):

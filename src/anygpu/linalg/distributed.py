@@ -80,12 +80,12 @@ def choose_plan(shape: tuple[int, int, int], roofline: Roofline, speeds: Speeds)
 
 def _from_every_rank(values: Sequence[float], mesh: DeviceMesh, dtype: torch.dtype) -> Tensor:
     """By the grid's row and column."""
-    gathered = torch.tensor(values, dtype=dtype, device=mesh.device_type)
-    for axis in reversed(range(mesh.ndim)):
-        parts = [torch.empty_like(gathered) for _ in range(mesh.size(axis))]
-        dist.all_gather(parts, gathered, mesh.get_group(axis))
-        gathered = torch.stack([part.cpu() for part in parts]).to(mesh.device_type)
-    return gathered.cpu().view(mesh.size(0), -1, len(values))
+    grid = torch.zeros(*mesh.shape, len(values), dtype=dtype, device="cpu")
+    grid[*map(mesh.get_local_rank, range(mesh.ndim))] = torch.tensor(values, dtype=dtype, device="cpu")
+    grid = grid.to(mesh.device_type)
+    for group in mesh.get_all_groups():
+        dist.all_reduce(grid, group=group)
+    return grid.cpu().view(mesh.size(0), -1, len(values))
 
 
 _measured: weakref.WeakKeyDictionary[Any, dict[Any, tuple[Roofline, Speeds]]] = weakref.WeakKeyDictionary()
@@ -98,7 +98,7 @@ def measure(mesh: DeviceMesh, dtype: torch.dtype) -> tuple[Roofline, Speeds]:
         return known[key]
     device = torch.empty(0, device=mesh.device_type).device
 
-    def broadcast(size: int) -> Callable[[], Tensor]:
+    def broadcast(size: int) -> float:
         data = torch.zeros(size, dtype=torch.uint8, device=device)
 
         def run() -> Tensor:
@@ -106,7 +106,7 @@ def measure(mesh: DeviceMesh, dtype: torch.dtype) -> tuple[Roofline, Speeds]:
                 dist.broadcast(data, group=group, group_src=0)
             return data
 
-        return run
+        return panels.best_seconds(run)
 
     link = panels.measure_link(broadcast, _LINK_PROBE_BYTES)
     own = [
@@ -140,7 +140,7 @@ class _Operand:
     """One rank's block of a matrix whose depth lies along `axis`, of the matrix and of the grid alike."""
 
     def __init__(self, block: Tensor, mesh: DeviceMesh, axis: int, depth: int, is_sharded: bool) -> None:
-        self._block, self._axis = block, axis
+        self.block, self._axis = block, axis
         self._group = mesh.get_group(axis) if is_sharded and mesh.size(axis) > 1 else None
         self.owned = panels.spans(_chunks(depth, self._group.size() if self._group else 1))
 
@@ -149,11 +149,9 @@ class _Operand:
         owner = next(rank for rank, span in enumerate(self.owned) if panel.start < span.stop)
         depth = panel.stop - panel.start
         if self._group is None or owner == self._group.rank():
-            part = self._block.narrow(self._axis, panel.start - self.owned[owner].start, depth)
+            part = self.block.narrow(self._axis, panel.start - self.owned[owner].start, depth)
         else:
-            part = self._block.new_empty(
-                (depth, self._block.shape[1]) if self._axis == 0 else (len(self._block), depth)
-            )
+            part = self.block.new_empty((depth, self.block.shape[1]) if self._axis == 0 else (len(self.block), depth))
         if self._group is None:
             return lambda: part
         part = part.contiguous()
@@ -196,9 +194,7 @@ def _multiply(a: DTensor, b: DTensor, speeds: Sequence[float] | None, panel: int
             matrix.redistribute(placements=kept).to_local(), mesh, 1 - axis, even[1 - axis], shares[1 - axis]
         )
         operands.append(_Operand(block, mesh, axis, k, is_sharded))
-    place = [*map(mesh.get_local_rank, range(mesh.ndim)), 0]
-    sums = block.new_empty(shares[0][place[0]], shares[1][place[1]], dtype=panels.sum_dtype(a.dtype))
-    result = (panels.sum_of_products(_pairs(operands, panel), sums) if k else sums.zero_()).to(a.dtype)
+    result = panels.sum_of_products(_pairs(operands, panel)) if k else operands[0].block @ operands[1].block
     for axis in range(mesh.ndim):
         result = _reshared(result, mesh, axis, shares[axis], even[axis])
     return DTensor.from_local(result.contiguous(), mesh, blocked, shape=torch.Size((m, n)), stride=(n, 1))

@@ -71,18 +71,17 @@ def even_spans(length: int, most: int) -> list[slice]:
     return [slice(start, min(start + step, length)) for start in range(0, length, step)]
 
 
-def sum_of_products(pairs: Iterator[Sequence[Tensor]], sums: Tensor) -> Tensor:
-    """Overwrites `sums`, which has the operands' `sum_dtype`. There must be a pair."""
-    is_first = True
+def sum_of_products(pairs: Iterator[Sequence[Tensor]]) -> Tensor:
+    """There must be a pair. It takes memory for one result in the operands' dtype, and one in their `sum_dtype`."""
+    a, b = next(pairs)
+    dtype, sums = a.dtype, (a @ b).to(sum_dtype(a.dtype))
+    # Their memory serves the next pair.
+    del a, b
     for a, b in pairs:
-        if sums.dtype == a.dtype:
-            sums.addmm_(a, b, beta=0 if is_first else 1)
-        else:
-            (sums.copy_ if is_first else sums.add_)(a @ b)
-        is_first = False
-        # Their memory serves the next pair.
+        # `addmm_` would need a second result too, and then copy it.
+        sums = torch.addmm(sums, a, b) if sums.dtype == dtype else sums.add_(a @ b)
         del a, b
-    return sums
+    return sums.to(dtype)
 
 
 def best_seconds(run: Callable[[], Tensor]) -> float:
@@ -97,9 +96,9 @@ def best_seconds(run: Callable[[], Tensor]) -> float:
     return min(once() for _ in range(3))
 
 
-def measure_link(transfer: Callable[[int], Callable[[], Tensor]], size: int) -> Link:
-    """`transfer` prepares a transfer of so many bytes."""
-    latency, large = best_seconds(transfer(64)), best_seconds(transfer(size))
+def measure_link(seconds: Callable[[int], float], size: int) -> Link:
+    """`seconds` times a transfer of so many bytes."""
+    latency, large = seconds(64), seconds(size)
     return Link(size / max(large - latency, large / 2), latency)
 
 

@@ -19,6 +19,7 @@ from anygpu.linalg.panels import Link, Roofline
 
 #: The rest is left to the gaps between allocations.
 _USABLE_SHARE = 0.9
+_SHARE_ON_RETRY = 0.8
 _LINK_PROBE_BYTES = 8 << 20
 _SMALLEST_TILE = 16
 
@@ -102,9 +103,9 @@ def _download(tensor: Tensor, host: Tensor) -> Callable[[], object]:
 
 @functools.cache
 def _measure_link(device: torch.device, size: int) -> Link:
-    def transfer(count: int) -> Callable[[], Tensor]:
+    def transfer(count: int) -> float:
         data = torch.ones(1, count, dtype=torch.uint8, device="cpu")
-        return lambda: _upload(device, data)[0]
+        return panels.best_seconds(lambda: _upload(device, data)[0])
 
     return panels.measure_link(transfer, size)
 
@@ -130,10 +131,10 @@ def _limits(device: torch.device, memory: int | None) -> tuple[int, float]:
 def choose_blocking(shape: tuple[int, int, int], roofline: Roofline, memory: int, largest: float) -> Blocking:
     """The fastest that fits, by the roofline."""
     (m, k, n), size, sum_size = shape, roofline.dtype.itemsize, panels.sum_dtype(roofline.dtype).itemsize
-    # Where transfers overlap, the last tile leaves while the next is summed. A panel is repacked for the product;
-    # on a GPU it also has a stage, and may be split for the matrix units.
-    tile_bytes = (2 if roofline.overlaps else 1) * sum_size + (size if size < sum_size else 0)
-    panel_bytes = (6 if roofline.overlaps else 2.25) * size
+    # Where transfers overlap, the last tile leaves while the next is summed. There a panel also has a stage, and may
+    # be repacked or split for the matrix units.
+    tile_bytes = sum_size + (2 if roofline.overlaps else 1) * size
+    panel_bytes = (6 if roofline.overlaps else 1) * size
     timed = []
     for panel in {min(depth, k) for depth in (_SMALLEST_TILE, 64, *panels.PANEL_DEPTHS)}:
         # More parts make a tile's rows fewer than its columns, with the same traffic as the other way round.
@@ -168,20 +169,25 @@ def _multiply(a: Tensor, b: Tensor, out: Tensor, device: torch.device, blocking:
             yield _upload(device, a[rows, panel], b[panel, columns])
             next(leaving, None)
 
-    # Tiles take turns in the same memory, which would otherwise be cut up by panels meanwhile.
-    dtype, elements = panels.sum_dtype(a.dtype), blocking.rows * blocking.columns
-    places = collections.deque(torch.empty(elements, dtype=dtype, device=device) for _ in range(1 + overlaps))
-    strip_elements = blocking.panel * (blocking.rows + blocking.columns) * a.itemsize // dtype.itemsize // 2
+    strip_elements = blocking.panel * (blocking.rows + blocking.columns) // 2
     for rows in panels.even_spans(len(a), blocking.rows):
         for columns in panels.even_spans(b.shape[1], blocking.columns):
-            tile = out[rows, columns]
-            sums = panels.sum_of_products(pairs(rows, columns), places[0][: tile.numel()].view(tile.shape))
-            places.rotate()
+            finished = _leaving(panels.sum_of_products(pairs(rows, columns)), out[rows, columns], strip_elements)
             collections.deque(leaving, maxlen=0)
-            leaving = _leaving(sums, tile, strip_elements)
+            leaving = finished
             if not overlaps:
                 collections.deque(leaving, maxlen=0)
     collections.deque(leaving, maxlen=0)
+
+
+@contextlib.contextmanager
+def _leaving_cores_to(device: torch.device) -> Iterator[None]:
+    """PyTorch's threads spin after each copy, on the cores that a CPU driver needs."""
+    with contextlib.ExitStack() as restore:
+        if device.type == "anygpu" and not panels.overlaps(device):
+            restore.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(1)
+        yield
 
 
 def streamed_matmul(
@@ -212,13 +218,17 @@ def streamed_matmul(
         return result.zero_()
     device = torch.empty(0, device=device).device
     memory, largest = _limits(device, memory)
-    with torch.no_grad(), torch.autocast(device.type, enabled=False):
+    with torch.no_grad(), torch.autocast(device.type, enabled=False), _leaving_cores_to(device):
         link = _measure_link(device, min(_LINK_PROBE_BYTES, 1 << max(memory.bit_length() - 4, 7)))
         roofline = Roofline(
             left.dtype, *panels.measure_device(device, left.dtype, memory), link, panels.overlaps(device)
         )
-        blocking = choose_blocking((m, k, n), roofline, memory, largest)
-        # The probes leave buffers of other sizes behind.
-        _limits(device, memory)
-        _multiply(left, right, result, device, blocking, roofline.overlaps)
-    return result
+        while True:
+            blocking = choose_blocking((m, k, n), roofline, memory, largest)
+            # The probes, or the last attempt, leave buffers of other sizes behind.
+            _limits(device, memory)
+            # A driver does not tell what other processes hold. The first panels show whether the blocking fits.
+            with contextlib.suppress(torch.OutOfMemoryError):
+                _multiply(left, right, result, device, blocking, roofline.overlaps)
+                return result
+            memory = int(memory * _SHARE_ON_RETRY)

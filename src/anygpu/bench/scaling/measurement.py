@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
@@ -28,7 +29,8 @@ from anygpu.linalg import distributed, panels
 
 #: Unlike devices, and half precision, round differently. A lost or stale contribution is far beyond this.
 _TOLERANCE = 0.05
-_LARGEST_SIDE = 16384
+#: How long the product is to take one device, unless its side would be larger than this.
+_PRODUCT_SECONDS, _LARGEST_SIDE = 2.0, 16384
 
 
 class WrongResult(Exception):
@@ -54,6 +56,12 @@ def _check(name: str, actual: torch.Tensor, expected: torch.Tensor) -> None:
     errors = from_every_rank(float((actual.cpu().float() - expected.cpu()).norm() / expected.cpu().float().norm()))
     if not all(error <= _TOLERANCE for error in errors):
         raise WrongResult(f"{name} differ from one device's, by {', '.join(f'{each:.1e}' for each in errors)} by rank")
+
+
+def _gradients(training: Training, weight: float) -> torch.Tensor:
+    torch.manual_seed(0)
+    (training.forward(training.batch) * weight).backward()
+    return torch.cat([each.grad.cpu().flatten() for each in training.job.model.parameters() if each.grad is not None])
 
 
 class Rank:
@@ -85,44 +93,40 @@ class Rank:
         medians = [statistics.median(column) for column in zip(*rounds, strict=True)]
         return medians[: self._size], medians[self._size :]
 
-    def _reduction_link(self, size: int) -> panels.Link:
-        def reduction(count: int) -> Callable[[], torch.Tensor]:
-            data = torch.zeros(count // 4, device=self._device.device)
-            return lambda: dist.all_reduce(data) or data
+    def _reduction_seconds(self, size: int) -> float:
+        reduce = partial(dist.all_reduce, torch.zeros(size // 4, device=self._device.device))
+        runs = math.ceil(self._round_seconds / 10 / self._together(reduce, 1))
+        return statistics.median(self._together(reduce, runs) for _ in range(self._rounds))
 
-        return min(from_every_rank(panels.measure_link(reduction, max(min(size, prediction.BUCKET_BYTES), 1 << 20))))
-
-    def _gradients(self, training: Training, weight: float) -> torch.Tensor:
-        torch.manual_seed(0)
-        (training.forward(training.batch) * weight).backward()
-        return torch.cat(
-            [each.grad.cpu().flatten() for each in training.job.model.parameters() if each.grad is not None]
-        )
+    def _parallel(self, plain: Training, has_unused: bool, hook: Callable[..., Any] | None = None) -> Training:
+        """It shares the model and the optimizer."""
+        wrapper = nn.parallel.DistributedDataParallel(_Loss(plain.job), find_unused_parameters=has_unused)
+        if hook:
+            wrapper.register_comm_hook(None, hook)
+        training = copy.copy(plain)
+        training.loss = torch.compile(wrapper) if self._settings.compile else wrapper
+        return training
 
     def training(self, workload: Workload) -> Scaling:
-        """Each rank has a batch of the recipe's size."""
+        """Each rank has the same batch, of the recipe's size."""
         device, settings = self._device, self._settings
         job = seeded_job(workload, settings.batch)
         plain = Training(job, device.device, settings.precision, settings.compile)
-        expected = torch.stack(from_every_rank(self._gradients(plain, dist.get_rank() + 1))).mean(0)
+        # Unequal weights show whether every rank's gradients count.
+        expected = _gradients(plain, (self._size + 1) / 2)
         trained = [each for each in job.model.parameters() if each.requires_grad]
-        has_unused = any(each.grad is None for each in trained)
-        parallel = nn.parallel.DistributedDataParallel(_Loss(job), find_unused_parameters=has_unused)
-        joint = copy.copy(plain)
-        joint.loss = torch.compile(parallel) if settings.compile else parallel
-        _check(f"The gradients of {workload.name}", self._gradients(joint, dist.get_rank() + 1), expected)
+        has_unused, size = any(each.grad is None for each in trained), sum(each.nbytes for each in trained)
+        joint, silent = self._parallel(plain, has_unused), self._parallel(plain, has_unused, noop_hook)
+        _check(f"The gradients of {workload.name}", _gradients(joint, dist.get_rank() + 1), expected)
+        steps = plain.step, silent.step, joint.step
         # The second step rearranges the buckets.
-        for each in (plain, joint, plain, joint):
-            each.step()
-        alone, (unreduced, reduced) = self._in_rounds(plain.step, plain.step, joint.step)
-        loss = plain.forward(plain.batch)
-        backward = timing.seconds_each(partial(plain.backward, loss), device.synchronize)
-        size, (_, memory_rate) = (
-            sum(each.nbytes for each in trained),
-            panels.measure_device(device.device, torch.float32),
-        )
-        step = prediction.Step(statistics.mean(alone), backward, size, memory_rate, panels.overlaps(device.device))
-        reduction = self._reduction_link(size)
+        for run in steps * 2:
+            run()
+        alone, (side_by_side, unreduced, reduced) = self._in_rounds(plain.step, *steps)
+        backward = timing.seconds_each(partial(plain.backward, plain.forward(plain.batch)), device.synchronize)
+        bucketing = max(unreduced - side_by_side, 0.0)
+        step = prediction.Step(statistics.mean(alone), backward, size, bucketing, panels.overlaps(device.device))
+        reduction = panels.measure_link(self._reduction_seconds, max(min(size, prediction.BUCKET_BYTES), 1 << 20))
         link = prediction.ring_link(reduction, self._size)
         return Scaling(
             name=f"{workload.name}, batch {len(job.batch[0])} a rank",
@@ -137,13 +141,11 @@ class Rank:
         )
 
     def product(self) -> Scaling:
-        """One square product, large enough to last a round."""
         device, dtype = self._device.device, precision.DTYPES[self._settings.precision]
         mesh = init_device_mesh(device.type, (self._size,))
         roofline, _ = distributed.measure(mesh, dtype)
-        side = min(
-            math.ceil((self._round_seconds * roofline.operations_per_second) ** (1 / 3) / 512) * 512, _LARGEST_SIDE
-        )
+        seconds = _PRODUCT_SECONDS / (20 if self._settings.quick else 1)
+        side = min(math.ceil((seconds * roofline.operations_per_second / 2) ** (1 / 3) / 512) * 512, _LARGEST_SIDE)
         torch.manual_seed(0)
         a, b = (torch.randn(side, side).to(device, dtype) for _ in range(2))
         shards = [DTensor.from_local(each, mesh, [Replicate()]).redistribute(placements=[Shard(0)]) for each in (a, b)]

@@ -27,7 +27,8 @@ class Step(NamedTuple):
     seconds: float
     backward_seconds: float
     gradient_bytes: int
-    memory_bytes_per_second: float
+    #: What DistributedDataParallel adds with nothing to send: its hooks, and copies into and out of its buckets.
+    bucketing_seconds: float
     overlaps: bool
 
 
@@ -37,12 +38,11 @@ def ring_link(reduction: Link, ranks: int) -> Link:
 
 
 def training_efficiency(step: Step, link: Link, ranks: int) -> float:
-    """Buckets are reduced while the backward pass goes on, but for the last. Gradients are copied in and out."""
+    """Buckets are reduced while the backward pass goes on, but for the last."""
     buckets = math.ceil(step.gradient_bytes / BUCKET_BYTES)
     each = 2 * (ranks - 1) * link.seconds(step.gradient_bytes / buckets / ranks)
     hidden = (buckets - 1) * min(each, step.backward_seconds / buckets) if step.overlaps else 0.0
-    copying = 4 * step.gradient_bytes / step.memory_bytes_per_second
-    return step.seconds / (step.seconds + copying + buckets * each - hidden)
+    return step.seconds / (step.seconds + step.bucketing_seconds + buckets * each - hidden)
 
 
 def tree_link(broadcast: Link, ranks: int) -> Link:
