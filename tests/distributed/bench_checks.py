@@ -39,7 +39,7 @@ def a_wrong_reduction_gets_no_time(rank, size):
     chosen = _plan(quick=True)
     measuring = Rank(Device("anygpu"), chosen.settings)
     with (
-        mock.patch.object(collectives, "_operation", lambda _: dist.ReduceOp.MAX),
+        mock.patch.object(collectives, "_operation", lambda *_: dist.ReduceOp.MAX),
         pytest.raises(WrongResult, match="gradients of mlp differ from one device's"),
     ):
         measuring.training(chosen.workloads[0])

@@ -54,6 +54,13 @@ def reductions(rank, size):
     for dtype in (torch.bfloat16, torch.float16, torch.int64, torch.uint8, torch.complex64):
         dist.all_reduce(whole := ours(rank, size, 5, dtype=dtype))
         same(whole, everyone.sum(0).to(dtype))
+    for op, bits in ((ReduceOp.BOR, 2**size - 1), (ReduceOp.BAND, 1), (ReduceOp.BXOR, 2**size - 2 + size % 2)):
+        dist.all_reduce(flags := torch.tensor([1 | 1 << rank]).to("anygpu"), op)
+        assert flags.item() == bits
+    dist.all_reduce(flags := torch.tensor([True, rank == 1, False]).to("anygpu"))
+    assert flags.cpu().view(torch.uint8).tolist() == [1, 1, 0]
+    with pytest.raises(TypeError, match="AVG needs floating-point"):
+        dist.all_reduce(blank(1, dtype=torch.int64), ReduceOp.AVG)
     dist.reduce_scatter(part := blank(rank), [ours(rank, length) for length in range(size)])
     same(part, sum(data(each, rank) for each in range(size)))
 

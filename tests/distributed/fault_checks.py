@@ -21,7 +21,8 @@ from examples import train_distributed as example
 
 #: Groups must also connect within it, on a busy machine.
 TIMEOUT = datetime.timedelta(seconds=15)
-LOST = "died or stalled|Timed out|[Cc]onnection (closed|reset)|pair closure|Broken pipe"
+#: Gloo has many words for it, but each message names its source file.
+LOST = "died or stalled|gloo/transport"
 
 
 def _step(model):

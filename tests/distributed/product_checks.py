@@ -5,7 +5,7 @@ import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
-from anygpu.linalg import distributed, distributed_matmul, panels
+from anygpu.linalg import distributed, distributed_matmul, panels, streamed_matmul
 
 ROWS, COLUMNS, COPIES = Shard(0), Shard(1), Replicate()
 
@@ -60,6 +60,15 @@ def grids(rank, size):
     assert_product(grid, [ROWS, COLUMNS], [ROWS, COLUMNS], gradients=True)
     assert_product(grid, [ROWS, COLUMNS], [ROWS, COLUMNS], speeds=range(1, size + 1), panel=8)
     assert_product(grid, [COLUMNS, COPIES], [COPIES, ROWS], gradients=True)
+
+
+def products_compiled(rank, size):
+    without_large_probes()
+    matrix = torch.randn(7, 7)
+    shards = distribute_tensor(matrix, init_device_mesh("anygpu", (size,)), [ROWS])
+    compiled = torch.compile(lambda each: distributed_matmul(each, each) + 1)
+    torch.testing.assert_close(compiled(shards).full_tensor().cpu(), matrix @ matrix + 1)
+    torch.testing.assert_close(torch.compile(lambda each: streamed_matmul(each, each))(matrix), matrix @ matrix)
 
 
 def bad_products(rank, size):

@@ -9,9 +9,10 @@ from anygpu.runtime import drivers, pocl
 
 COLLECTIVES = checks("collective", "reductions movements views_and_batches messages asynchrony stock_gloo mismatches")
 EQUAL_TO_ONE_DEVICE = checks("training", "ddp fsdp") + checks("product", "products")
-VARIANTS = checks("training", "ddp_variants fsdp_variants dtensors tensor_parallel checkpoints")
+VARIANTS = checks("training", "ddp_variants synchronized_norm fsdp_variants dtensors tensor_parallel checkpoints")
 PRODUCTS = checks("product", "product_variants bad_products")
 COMPILED = checks("training", "dynamo_leaves_the_hooks_alone ddp_compiled fsdp_compiled tensor_parallel_compiled")
+COMPILED += checks("product", "products_compiled")
 #: A GPU's stages are pinned, and have queues of their own.
 AS_A_GPU = {"ANYGPU_DEVICES": "0@minimal"}
 

@@ -76,6 +76,27 @@ def ddp_variants(rank, size):
     assert_trains_as_one_device(model, rank, size, lambda inputs: model(inputs.cpu()))
 
 
+def synchronized_norm(rank, size):
+    """The ranks have unequal numbers of samples. Of the images, the first has none."""
+    for shape, affine, counts in (((3, 4, 5), True, range(size)), ((3,), False, range(1, size + 1))):
+        inputs, weights = torch.randn(2, sum(counts), *shape) + 3
+        own = slice(sum(counts[:rank]), sum(counts[: rank + 1]))
+        alone = (nn.BatchNorm2d if affine else nn.BatchNorm1d)(3, affine=affine)
+        for parameter in alone.parameters():
+            nn.init.normal_(parameter)
+        ours, results = nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(alone)).to("anygpu"), []
+        for layer, device, part in ((ours, "anygpu", own), (alone, "cpu", slice(None))):
+            leaf = inputs[part].to(device, copy=True).requires_grad_()
+            found = torch.autograd.grad(
+                output := layer(leaf), [leaf, *layer.parameters()], weights[part].to(device), materialize_grads=True
+            )
+            results.append([output, *found, *layer.buffers()])
+        for gradient in results[0][2:4] if affine else ():
+            dist.all_reduce(gradient)
+        results[1][:2] = [each[own] for each in results[1][:2]]
+        torch.testing.assert_close(*results, check_device=False, atol=1e-4, rtol=1e-5)
+
+
 def ddp_compiled(rank, size):
     """With buckets this small, Dynamo cuts the graph between the layers."""
     with mock.patch.object(dist, "_DEFAULT_FIRST_BUCKET_BYTES", 100):

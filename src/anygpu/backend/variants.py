@@ -10,7 +10,9 @@ from anygpu.backend.private import operators
 from anygpu.backend.private.operators import Operator
 
 # Their schemas do not admit that they update the running statistics.
-_UNDECLARED_WRITES = {aten.native_batch_norm: ("running_mean", "running_var")}
+_UNDECLARED_WRITES = dict.fromkeys(
+    (aten.native_batch_norm, aten.batch_norm_gather_stats_with_counts), ("running_mean", "running_var")
+)
 # An `out` variant takes these from its output.
 _FACTORY_OPTIONS = frozenset({"dtype", "layout", "device", "pin_memory"})
 

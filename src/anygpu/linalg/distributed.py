@@ -270,6 +270,9 @@ def distributed_matmul(
     The result is sharded by rows, and on a mesh of two dimensions by columns too. Operands in other placements are
     redistributed first. `speeds`, one for each rank of the mesh, and the depth of a `panel` replace what is measured.
     """
+    if torch.compiler.is_compiling():
+        # It measures, and decides on the host.
+        return torch.compiler.disable(distributed_matmul)(a, b, speeds=speeds, panel=panel)
     speeds = None if speeds is None else [float(speed) for speed in speeds]
     _check(a, b, speeds, panel)
     return _Product.apply(a, b, speeds, panel)

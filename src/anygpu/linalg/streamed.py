@@ -203,6 +203,8 @@ def streamed_matmul(
     They are CPU tensors or NumPy arrays, which may be mapped from files. `memory` limits the bytes used on the device;
     by default it is all that is free. Returns a CPU tensor, which shares the memory of `out`.
     """
+    if torch.compiler.is_compiling():
+        return torch.compiler.disable(streamed_matmul)(a, b, out=out, device=device, memory=memory)
     left, right = _on_host("a", a), _on_host("b", b)
     panels.check_operands("streamed_matmul", left, right)
     (m, k), n = left.shape, right.shape[1]

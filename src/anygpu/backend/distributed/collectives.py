@@ -58,9 +58,13 @@ def _only(rank: int, count: int, group: ProcessGroup) -> list[int]:
     return [count * (each == rank) for each in range(group.size())]
 
 
-def _operation(reduce_op: Any) -> Any:
-    """Gloo has no other way to scale than AVG."""
+def _operation(reduce_op: Any, like: Tensor) -> Any:
+    """Gloo has no other way to scale than AVG, and would add booleans up to bytes that are neither true nor false."""
     operation = dist.ReduceOp.RedOpType(reduce_op.op())
+    if operation == dist.ReduceOp.AVG and not (like.is_floating_point() or like.is_complex()):
+        raise TypeError(f"AVG needs floating-point tensors, not {like.dtype}; use SUM, and divide")
+    if operation == dist.ReduceOp.SUM and like.dtype == torch.bool:
+        return dist.ReduceOp.MAX
     if operation == dist.ReduceOp.PREMUL_SUM:
         raise NotImplementedError(
             "anygpu has no PREMUL_SUM; multiply first, and use SUM. For FSDP, call "
@@ -76,20 +80,18 @@ def _all(futures: list[Future[Any]]) -> Future[Any]:
 
 
 def _all_reduce(tensors: Tensors, group: ProcessGroup, reduce_op: Any, *_: Any) -> Future[Any]:
-    link, operation = link_of(group), _operation(reduce_op)
-
-    def exchange(hosts: Tensors, _: Tensors) -> None:
-        link.gloo.allreduce(hosts, operation).wait()
+    link = link_of(group)
 
     def start(tensor: Tensor) -> Future[Any]:
+        operation = _operation(reduce_op, tensor)
         intent = _intent(group, f"all_reduce({operation.name})", [tensor], tensor.numel(), tensor.numel())
-        return link.run(intent, [tensor], [tensor], exchange)
+        return link.run(intent, [tensor], [tensor], lambda hosts, _: link.gloo.allreduce(hosts, operation).wait())
 
     return _all([start(tensor) for tensor in tensors])
 
 
 def _reduce(tensors: Tensors, group: ProcessGroup, reduce_op: Any, root: int, *_: Any) -> Future[Any]:
-    link, operation, (tensor,) = link_of(group), _operation(reduce_op), tensors
+    link, operation, (tensor,) = link_of(group), _operation(reduce_op, tensors[0]), tensors
     intent = _intent(
         group, f"reduce({operation.name}) to rank {checked_rank(root, group)}", tensors, tensor.numel(), tensor.numel()
     )
@@ -134,7 +136,7 @@ def _all_gather_single(output: Tensor, own: Tensor, group: ProcessGroup, *_: Any
 def _reduce_scatter(
     outputs: Tensors, inputs: list[Tensors], group: ProcessGroup, reduce_op: Any, *_: Any
 ) -> Future[Any]:
-    link, operation, (own,), (parts,) = link_of(group), _operation(reduce_op), outputs, inputs
+    link, operation, (own,), (parts,) = link_of(group), _operation(reduce_op, outputs[0]), outputs, inputs
 
     def exchange(ins: Tensors, outs: Tensors) -> None:
         # One tensor may be given for several ranks, and a reduction overwrites its input.
@@ -146,7 +148,7 @@ def _reduce_scatter(
 
 
 def _reduce_scatter_single(own: Tensor, whole: Tensor, group: ProcessGroup, reduce_op: Any, *_: Any) -> Future[Any]:
-    link, operation = link_of(group), _operation(reduce_op)
+    link, operation = link_of(group), _operation(reduce_op, own)
     name = f"reduce_scatter({operation.name}) from one tensor"
 
     def exchange(ins: Tensors, outs: Tensors) -> None:
