@@ -32,6 +32,7 @@ def check_across(first, second):
     torch.testing.assert_close(gradients(copy.deepcopy(layers), (first, second)), gradients(layers, ("cpu", "cpu")))
 
 
+@pytest.mark.slow
 def test_copies_and_backward_across_two_devices():
     check_across(NATIVE, MINIMAL)
     with pytest.raises(RuntimeError, match=f"{NATIVE}.*{MINIMAL}"):
