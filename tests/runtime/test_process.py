@@ -83,6 +83,31 @@ def test_exit_with_queued_work_is_clean(driver):
     assert [run_bare(script, **driver).returncode for _ in range(5)] == [3] * 5
 
 
+def test_exit_is_clean_beside_a_daemon_thread_and_handlers_that_wait_for_one():
+    script = """
+        import atexit
+
+        def last_words():
+            helper_may_start.set()
+            helper.join()
+
+        def keep_busy():
+            while computes(device):
+                is_busy.set()
+                spin(device, counter, 1_000_000)
+
+        atexit.register(last_words)
+        device, is_busy, helper_may_start = discovery.open_device(0), threading.Event(), threading.Event()
+        counter = upload(device, [0, 0])
+        helper = threading.Thread(target=lambda: helper_may_start.wait() and print(computes(device)), daemon=True)
+        helper.start()
+        threading.Thread(target=keep_busy, daemon=True).start()
+        is_busy.wait()
+        sys.exit(3)
+    """
+    assert [(each.returncode, each.stdout) for each in map(run_bare, [script] * 3)] == [(3, "True\n")] * 3
+
+
 @pytest.mark.parametrize(
     ("before_fork", "expected"),
     [

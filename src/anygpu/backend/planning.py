@@ -23,7 +23,6 @@ from anygpu.compiler.plan import Plan
 from anygpu.lang.arguments import Late
 from anygpu.lang.complex_numbers import Complex
 from anygpu.lang.ir import KernelError
-from anygpu.runtime.errors import OutOfDeviceMemory
 
 #: Takes a call's args and kwargs, the values that `eager` gathered from them, and each tensor's storage number.
 Routine = Callable[[tuple[Any, ...], dict[str, Any], list[Any], list[int]], Any]
@@ -175,10 +174,7 @@ def _planned(op: Operator, tracer: Tracer, inputs: Inputs, result: Any, device: 
         tensors = []
         for blueprint in blueprints:
             tensors.append(blueprint.create(values))
-        try:
-            run(values)
-        except OutOfDeviceMemory as error:
-            raise storage.out_of_memory(error) from None
+        run(values)
         return build_result(args, kwargs, tensors)
 
     return routine

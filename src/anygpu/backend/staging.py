@@ -5,7 +5,6 @@ from __future__ import annotations
 import torch
 
 from anygpu.backend import devices, storage, transfer
-from anygpu.runtime.errors import OutOfDeviceMemory
 
 
 class Staged:
@@ -23,10 +22,7 @@ class Staged:
         place = storage.locate(self._plain)[1:] if tensor.numel() else None
         device = devices.opened(tensor.device)
         self._stages = device.stages
-        try:
-            self._stage = self._stages.take(tensor.nbytes)
-        except OutOfDeviceMemory as error:
-            raise storage.out_of_memory(error) from None
+        self._stage = self._stages.take(tensor.nbytes)
         self._is_fetching = fetch
         if fetch and place:
             self._stage.fetch(*place, tensor.nbytes)

@@ -58,10 +58,6 @@ class OutOfMemoryError(OutOfDeviceMemory, torch.OutOfMemoryError):
 OutOfDeviceMemory.raised_as = OutOfMemoryError
 
 
-def out_of_memory(error: OutOfDeviceMemory) -> Exception:
-    return error
-
-
 def _lease(device: Device, index: int, byte_count: int) -> Lease:
     block = device.allocator.allocate(byte_count)
     try:

@@ -78,7 +78,7 @@ class Entry:
     @property
     def placement(self) -> Placement | None:
         roofline, work, throughput = self.result.roofline, self.outcome.work, self.outcome.throughput
-        if not (roofline and work and work.operations and throughput):
+        if not (roofline and work and work.operations >= 1 and throughput):
             return None
         rates = {rate.asked: rate.operations_per_second for rate in roofline.products}
         # Hidden TF32 runs under TF32's roof.

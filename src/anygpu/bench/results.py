@@ -27,8 +27,8 @@ FORMAT = "anygpu-bench"
 VERSION = 1
 _LARGEST_FILE = 4 << 20
 
-# Control characters would act on a terminal, and are not allowed in SVG.
-Text = Annotated[str, AfterValidator(lambda text: re.sub("[\x00-\x1f\x7f-\x9f\ufffe\uffff]+", " ", text))]
+# Control characters would act on a terminal, and are not allowed in SVG. Lone surrogates cannot be written.
+Text = Annotated[str, AfterValidator(lambda text: re.sub("[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]+", " ", text))]
 # Bounded, so that nothing derived from a damaged file divides by zero or overflows.
 Positive = Annotated[float, Field(ge=1e-12, le=1e30)]
 Amount = Annotated[float, Field(ge=0, le=1e30)]

@@ -5,7 +5,6 @@ Launches and small writes return at once. Reads and `synchronize` wait, and rais
 
 from __future__ import annotations
 
-import atexit
 import ctypes
 import functools
 import os
@@ -20,7 +19,7 @@ import numpy as np
 import pyopencl as cl
 
 from anygpu.lang.kernel import KernelCall
-from anygpu.runtime import buffers, failures, pocl, watchdog
+from anygpu.runtime import buffers, exiting, failures, pocl, watchdog
 from anygpu.runtime.allocator import Allocator, Block
 from anygpu.runtime.description import Description
 from anygpu.runtime.errors import DeviceLostError, ForkError, fault_error
@@ -97,14 +96,19 @@ class Device:
         self.write(self.tally, 0, np.zeros(3, np.uint32))
         self._may_have_faulted = False
         self._clear_fault()
-        atexit.register(self._finish_at_exit)
+        exiting.after_exit_handlers(self._finish_at_exit)
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._disown)
 
     def _finish_at_exit(self) -> None:
         """PoCL crashes when the process exits with work in its queue. Ctrl-C during this wait ends the process."""
+        if isinstance(self._lock, failures.Refusal):
+            return
         with pocl.keeping_signal_handlers(), suppress(cl.Error):
             signal.signal(signal.SIGINT, signal.SIG_DFL)
+            # For good: a daemon thread that is inside the driver when Python ends aborts the process.
+            self.programs._lock.acquire()
+            self._lock.acquire()
             self._queue.finish()
 
     def _disown(self) -> None:
@@ -113,7 +117,6 @@ class Device:
         self.allocator._lock = self._lock
 
     def _abandon(self, error: Callable[[], Exception]) -> None:
-        atexit.unregister(self._finish_at_exit)
         # Destroying a pending write's event waits for it, now perhaps forever, so this object is never freed.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
         self._lock = self.programs._lock = failures.Refusal(error)  # type: ignore[assignment]

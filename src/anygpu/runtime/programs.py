@@ -48,7 +48,7 @@ class Programs:
         self._kernels: dict[Hashable, cl.Kernel] = {}
         self._programs: dict[str, _Program] = {}
         self.sources: dict[cl.Kernel, str] = {}
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         #: How many kernels the driver compiled from source, and how many came from the disk.
         self.compiled = self.loaded = 0
         device = description.handle

@@ -2,29 +2,14 @@
 
 from __future__ import annotations
 
-import ctypes
-import threading
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
+from anygpu.backend.private import guard
 from anygpu.backend.private.compilation import hide_from_dynamo
-
-_DEVICE_TYPE = torch._C._autograd.DeviceType.PrivateUse1
-_raise_pending_error = ctypes.pythonapi.PyErr_Occurred
-_backward = threading.local()
-
-
-class _Guard(torch._C._acc.DeviceGuard):
-    def type_(self) -> Any:
-        """C++ destructors call this while an error from a backward hook is pending; returning with it aborts."""
-        try:
-            _raise_pending_error()
-        except BaseException as error:
-            _backward.error = error
-        return _DEVICE_TYPE
 
 
 class _Engine:
@@ -42,8 +27,8 @@ class _Engine:
                 return self._engine.run_backward(*args, **kwargs)
         except SystemError:
             # The guard took the real error away.
-            if "error" in vars(_backward):
-                raise vars(_backward).pop("error") from None
+            if "error" in vars(guard.taken):
+                raise vars(guard.taken).pop("error") from None
             raise
 
 
@@ -55,7 +40,7 @@ def register_device(name: str, module: ModuleType) -> None:
             f"{taken} and {name} in a process"
         )
     # C++ cannot take an error from the guard, not even one of Dynamo's.
-    hide_from_dynamo(_Guard.type_)
-    _setup_privateuseone_for_python_backend(name, module, device_guard=_Guard())
+    hide_from_dynamo(vars(guard.Guard)["type_"].fget)
+    _setup_privateuseone_for_python_backend(name, module, device_guard=guard.Guard())
     variable = torch.autograd.Variable
     variable._execution_engine = _Engine(variable._execution_engine)  # type: ignore[assignment]

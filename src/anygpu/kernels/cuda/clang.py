@@ -201,6 +201,9 @@ class Unit:
             elif is_after_source or not any(_lies_in(error, body) for body in bodies):
                 raise self._explained(error, self.line_at(error.location))
         *_, entry = self._unit.cursor.get_children()
+        if entry.spelling != _ENTRY and self._errors and not problem:
+            # Clang gave up before the end.
+            raise self._explained(self._errors[0], self.line_at(self._errors[0].location))
         named = [each for each in entry.walk_preorder() if each.kind is Kind.DECL_REF_EXPR and not problem]
         kernel = named[0].referenced.get_definition() if named and entry.spelling == _ENTRY else None
         if kernel is None or not has_attribute(kernel, Kind.CUDAGLOBAL_ATTR):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from abc import ABC, abstractmethod
 from collections import deque
 
@@ -64,7 +65,16 @@ class ExpressionReader(ABC):
     def type_of(self, cursor: Cursor) -> Type:
         return clang.type_of(cursor.type, self.line)
 
+    def check_nesting(self) -> None:
+        """Python's stack must not run out inside libclang's callbacks, which would leave out parts of the source."""
+        try:
+            sys._getframe(sys.getrecursionlimit() // 2)
+        except ValueError:
+            return
+        raise self.line.error("this is nested too deeply; give some of its parts variables of their own")
+
     def expression(self, cursor: Cursor) -> Expression:
+        self.check_nesting()
         if cursor.kind in _FEATURES:
             raise self.refusal(cursor)
         value = self._expression(cursor, self.type_of(cursor), operands_of(cursor))

@@ -192,6 +192,7 @@ class _Reader(ExpressionReader):
 
     def _statement(self, cursor: Cursor, unroll: int | None = None) -> list[Statement]:
         self._go_to(cursor)
+        self.check_nesting()
         call, line, parts = self._calls[-1], self.line, list(cursor.get_children())
         match cursor.kind:
             case Kind.COMPOUND_STMT | Kind.NULL_STMT:

@@ -22,7 +22,6 @@ from anygpu.compiler.expressions import Storage
 from anygpu.compiler.graph import Graph
 from anygpu.compiler.index import dense_strides
 from anygpu.compiler.plan import Plan, PlanCache
-from anygpu.runtime.errors import OutOfDeviceMemory
 from anygpu.tuning.dense import Sizes
 
 Tensor = torch.Tensor
@@ -174,11 +173,8 @@ def _routine(algorithm: Algorithm, tensors: Sequence[Tensor], options: dict[str,
     plan = Plan(builder.graph, device, [*(matrix.storage for matrix in matrices), STEP])
 
     def routine(_: Sequence[Tensor], values: list[Any]) -> None:
-        try:
-            for step in range(runs):
-                plan.run([*values, step])
-        except OutOfDeviceMemory as error:
-            raise storage.out_of_memory(error) from None
+        for step in range(runs):
+            plan.run([*values, step])
 
     return routine
 

@@ -1,0 +1,99 @@
+"""Threads, workers, fork, Ctrl-C and exit, in the middle of training."""
+
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+from small_training import WORDS, started, step
+from support import NATIVE, run_python
+
+pytestmark = pytest.mark.slow
+
+PRELUDE = f"""
+import _thread, ctypes, operator, random, signal, sys, threading, time
+from functools import partial
+sys.path.append({str(Path(__file__).parent)!r})
+import torch, anygpu
+from small_training import WORDS, started, step, train
+"""
+
+
+def test_threads_train_as_one_does_alone():
+    def finish(run):
+        return [step(*run, tokens[:, :length]).item() for length in (12, 9, 12, 7, 9)]
+
+    def runs():
+        torch.manual_seed(0)
+        return [started(NATIVE) for _ in range(4)]
+
+    tokens, interval = torch.randint(WORDS, (4, 12)), sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            together = list(pool.map(finish, runs()))
+    finally:
+        sys.setswitchinterval(interval)
+    assert together == list(map(finish, runs()))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's timers and fork")
+def test_ctrl_c_workers_and_exit_in_one_life():
+    script = """
+expected = train("anygpu")
+run, tokens, chance = started("anygpu"), torch.randint(WORDS, (4, 12)), random.Random(0)
+
+# Signals that arrive while C++ code runs: no Python code lies between these two calls.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))
+caught = []
+for number in (signal.SIGINT, signal.SIGTERM):
+    try:
+        list(map(operator.call, [partial(_thread.interrupt_main, number), run[0].head.weight.t]))
+    except BaseException as error:
+        caught.append(repr(error))
+assert caught == ["KeyboardInterrupt()", "SystemExit(7)"]
+signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+# And at random places in Python code.
+step(*run, tokens)
+sys.setswitchinterval(1e-5)
+interrupt = partial(ctypes.pythonapi.PyThreadState_SetAsyncExc, ctypes.c_ulong(threading.get_ident()))
+
+def strike():
+    while not is_armed:
+        time.sleep(1e-4)
+    time.sleep(chance.uniform(0, 5e-3))
+    interrupt(ctypes.py_object(KeyboardInterrupt))
+    struck.append(True)
+
+for _ in range(100):
+    is_armed, struck, striker = False, [], threading.Thread(target=strike)
+    striker.start()
+    try:
+        is_armed = True
+        # Python drops an interruption that strikes in a finaliser.
+        while not struck:
+            step(*run, tokens).item()
+        striker.join()
+    except KeyboardInterrupt:
+        striker.join()
+        # It may have struck before PyTorch restored this.
+        torch.set_grad_enabled(True)
+assert all(map(torch.equal, train("anygpu"), expected))
+
+for batch in torch.utils.data.DataLoader([tokens] * 4, None, num_workers=2, pin_memory=True, timeout=200):
+    step(*run, batch)
+try:
+    list(torch.utils.data.DataLoader([tokens], num_workers=1, collate_fn=lambda x: x[0].to("anygpu"), timeout=200))
+except RuntimeError as error:
+    print(error)
+
+for _ in range(20):
+    step(*run, tokens)
+sys.exit(3)
+"""
+    process = run_python(PRELUDE + script, ANYGPU_STRICT="1")
+    assert process.returncode == 3, process.stderr
+    assert "keep DataLoader workers on the CPU" in process.stdout
