@@ -10,6 +10,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from anygpu.runtime import discovery
+
 from .results import VERDICTS, Outcome
 from .rules import rules_for
 from .samples import copied, samples_of, spread, tensors_of, transformed, widened
@@ -51,9 +53,15 @@ class _Trial:
         self.op, self.case, self.sample, self.rules = op, case, sample, rules
 
     def call(self, sample, device):
-        sample = copied(sample, device, [position for rule in self.rules for position in rule.on_host])
+        function = self.op.inplace_variant if self.case.check == "in-place" else self.op
         options = {"device": device} if self.op.is_factory_function and "out" not in sample.kwargs else {}
-        return self.op(sample.input, *sample.args, **options | sample.kwargs), sample
+        if self.case.check == "out":
+            plain = copied(sample, "cpu")
+            like = self.op(plain.input, *plain.args, **plain.kwargs)
+            out = tree_map_only(torch.Tensor, lambda each: torch.empty(0, dtype=each.dtype, device=device), like)
+            options["out"] = tuple(out) if isinstance(out, tuple) else out
+        sample = copied(sample, device, [position for rule in self.rules for position in rule.on_host])
+        return function(sample.input, *sample.args, **options | sample.kwargs), sample
 
     def observe(self, sample, device):
         """The results on the CPU, then the gradients or, since operators may update them, the inputs."""
@@ -137,6 +145,11 @@ def _verdict(check, verbose, *, strict=True):
         return "raises", f"{type(error).__name__}: {error} {error.__cause__ or ''}"
 
 
+def _name_of(device):
+    found = discovery.describe(torch.device(device).index or 0)
+    return f"{found.platform} {found.driver}" + (f", under the profile {found.profile}" if found.profile else "")
+
+
 def judge(op, case, device, cap, verbose):
     """The worst verdict of the case's samples. It stops at the first that fails."""
     rules, samples = rules_for(case), samples_of(op, case)
@@ -155,4 +168,4 @@ def judge(op, case, device, cap, verbose):
             if verbose:
                 print(sample)
             break
-    return Outcome(worst if judged else "skipped", judged, len(samples), detail, cap)
+    return Outcome(worst if judged else "skipped", judged, len(samples), detail, cap, _name_of(device))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 DEFAULT_PATH = Path(__file__).parents[2] / "build" / "operators.jsonl"
 DTYPES = ("float32", "float16", "bfloat16", "int64", "bool", "float64", "complex64")
-CHECKS = ("values", "strided", "gradients", "errors")
+CHECKS = ("values", "strided", "gradients", "errors", "out", "in-place")
 #: From best to worst. "skipped" had no sample to judge, "raises" is an exception, and "crash" ended the process.
 VERDICTS = ("native", "skipped", "fallback", "raises", "wrong", "crash")
 
@@ -25,6 +25,8 @@ class Outcome(NamedTuple):
     detail: str = ""
     #: The cap on samples that the run had, if any.
     cap: int | None = None
+    #: The driver, and any profile.
+    device: str = ""
 
 
 def record(path, case, outcome):

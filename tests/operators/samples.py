@@ -3,6 +3,7 @@
 import copy
 
 import torch
+from torch.testing._internal.common_utils import noncontiguous_like
 from torch.utils._pytree import tree_leaves, tree_map
 
 from .results import CHECKS, DTYPES, Case
@@ -15,6 +16,8 @@ def cases_of(op):
             "gradients": op.supports_autograd and dtype in op.supported_backward_dtypes("cpu"),
             # Error inputs choose their own dtypes.
             "errors": op.error_inputs_func and name == "float32",
+            "out": op.supports_out,
+            "in-place": op.inplace_variant,
         }
         if dtype in op.supported_dtypes("cpu"):
             yield from (Case(op.full_name, name, check) for check in CHECKS if has.get(check, True))
@@ -26,7 +29,11 @@ def samples_of(op, case):
     if case.check == "errors":
         return [(error.sample_input, error) for error in op.error_inputs("cpu")]
     found = op.sample_inputs("cpu", getattr(torch, case.dtype), requires_grad=case.check == "gradients")
-    return [(sample.noncontiguous() if case.check == "strided" else sample, None) for sample in found]
+    return [(transformed(sample, _with_gaps) if case.check == "strided" else sample, None) for sample in found]
+
+
+def _with_gaps(leaf):
+    return noncontiguous_like(leaf) if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided else leaf
 
 
 def spread(count, cap):

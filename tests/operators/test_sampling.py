@@ -68,7 +68,10 @@ def test_multinomial_without_replacement():
     assert_counts_follow(second, stats.rv_discrete(values=([0, 2, 3], [1 / 3] * 3)))
 
 
-def test_a_permutation_is_whole_and_mixed():
-    order = torch.randperm(COUNT, device=NATIVE).cpu()
-    assert order.sort().values.equal(torch.arange(COUNT))
+@pytest.mark.parametrize("count", [COUNT - 1, COUNT, 3 * COUNT + 1])
+def test_a_permutation_is_whole_and_mixed(count):
+    order, other = (torch.randperm(count, device=NATIVE).cpu() for _ in range(2))
+    assert order.sort().values.equal(torch.arange(count))
     assert abs((order[1:] > order[:-1]).double().mean() - 0.5) < BOUND
+    for neighbour in (torch.arange(count), other, order.roll(1), order.roll(math.isqrt(count))):
+        assert stats.kstest(((order - neighbour) % count / count).numpy(), "uniform").statistic < BOUND

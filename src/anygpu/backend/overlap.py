@@ -15,6 +15,11 @@ class OverlapError(RuntimeError):
         )
 
 
+def refuse_expanded(target: torch.Tensor) -> None:
+    if any(stride == 0 and extent > 1 for stride, extent in zip(target.stride(), target.shape, strict=True)):
+        raise OverlapError("more than one element of the written-to tensor refers")
+
+
 def is_dense(tensor: torch.Tensor) -> bool:
     """Whether its elements fill their memory, each in a place of its own."""
     if tensor.is_contiguous():

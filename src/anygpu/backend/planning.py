@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -11,8 +10,9 @@ import torch
 from torch.autograd.graph import increment_version
 
 from anygpu.backend import aliasing, devices, fallback, generators, storage, variants
-from anygpu.backend.library import NAME, is_ours
+from anygpu.backend.library import KERNELS, KEY, NAME, is_ours
 from anygpu.backend.lowerings.table import COMPLEX_DTYPES, DTYPES, PRECISION, dtype_of
+from anygpu.backend.outputs import call_and_store, resize
 from anygpu.backend.overlap import OverlapError, is_dense
 from anygpu.backend.private import operators
 from anygpu.backend.private.operators import Operator, tree_leaves, tree_map_only
@@ -131,15 +131,9 @@ def _result_builder(op: Operator, result: Any) -> Callable[[Any, Any, list[torch
 
 
 def _resize_outputs(op: Operator, layouts: dict[str, torch.Tensor], args: Any, kwargs: Any, *_: Any) -> Any:
+    inputs = args, [value for name, value in kwargs.items() if name not in layouts]
     for name, layout in layouts.items():
-        out = kwargs[name]
-        if out.shape != layout.shape:
-            if out.numel():
-                message = f"An output with one or more elements was resized to {list(layout.shape)}"
-                warnings.warn(message, stacklevel=fallback.level_of_user())
-            out.resize_(layout.shape)
-            if is_dense(layout):
-                out.as_strided_(layout.shape, layout.stride())
+        resize(kwargs[name], layout, inputs)
     return op(*args, **kwargs)
 
 
@@ -208,6 +202,10 @@ def routine_for(op: Operator, args: Any, kwargs: dict[str, Any], floats_are_late
     if (_unsupported_dtype(args, kwargs) or _is_elsewhere(kwargs.get("device"), device)) and (parts := _in_parts(op)):
         # Such as `clone` or `zeros`, which need nothing but copies; or `zeros_like` with another device.
         return parts
+    functional = variants.functional(op) if variants.outputs(op) else None
+    if functional and (functional, KEY) in KERNELS and not variants.is_factory(functional):
+        # Such as `nonzero`, whose shape or errors depend on data.
+        return lambda args, kwargs, *_: call_and_store(op, functional, device, args, kwargs)
     tracer = Tracer(Graph(devices.opened(device).capabilities))
     tracer.graph.origin = op.overloadpacket.__name__
     inputs = Inputs(tracer, floats_are_late)

@@ -18,7 +18,7 @@ from anygpu.backend import variants
 from anygpu.backend.library import aten
 from anygpu.backend.lowerings import functions, table
 from anygpu.backend.lowerings.table import COMPLEX_DTYPES, Call, Lowering, Unsupported, dtype_of
-from anygpu.backend.overlap import OverlapError, is_dense
+from anygpu.backend.overlap import OverlapError, is_dense, refuse_expanded
 from anygpu.backend.private import operators
 from anygpu.backend.private.operators import Operator, tree_leaves, tree_map_only
 from anygpu.backend.storage import span
@@ -139,8 +139,7 @@ class Tracer(operators.DispatchMode):
 
     def target(self, tensor: torch.Tensor) -> Node:
         """The tensor's place in memory, to be written."""
-        if any(stride == 0 and extent > 1 for stride, extent in zip(tensor.stride(), tensor.shape, strict=True)):
-            raise OverlapError("more than one element of the written-to tensor refers")
+        refuse_expanded(tensor)
         if tensor.is_neg():
             raise Unsupported("it writes to a negated view")
         self.graph.place(self.base(tensor))

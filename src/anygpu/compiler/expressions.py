@@ -136,6 +136,14 @@ def both(first: Expr | None, second: Expr | None) -> Expr | None:
     return Apply(Value.__and__, bool_, first, second) if first and second else first or second
 
 
+def position_of(value: Affine | int) -> Expr:
+    return Position(value if isinstance(value, Affine) else Affine(constant=value))
+
+
+def computed_index(function: Callable[..., Value], *operands: Affine | int) -> Affine:
+    return Affine.of(Apply(function, int64, *map(position_of, operands)))
+
+
 def within(index: Affine, limit: int) -> Expr | None:
     if index.stays_below(limit):
         return None

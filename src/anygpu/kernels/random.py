@@ -7,9 +7,13 @@ from __future__ import annotations
 
 import math
 
-from anygpu.lang.dtypes import DType, float32, float64, uint32, uint64
-from anygpu.lang.values import Value, call
+from anygpu.kernels.special import sine
+from anygpu.lang.control import Variable, when
+from anygpu.lang.dtypes import DType, bool_, float32, float64, uint32, uint64
+from anygpu.lang.jumps import escapable, forever
+from anygpu.lang.values import Value, call, fold_lanes, literal, maximum, minimum, where
 
+_FEISTEL_TURNS = 6
 _MULTIPLIER = 0xD256D193
 _KEY_INCREMENT = 0x9E3779B9
 
@@ -52,4 +56,36 @@ def normal(number: Value, seed: Value, dtype: DType) -> Value:
         radial, angular = uniform(number, seed, dtype), uniform(number, ~seed, dtype)
     else:
         radial, angular = map(_unit, _words(number, seed))
-    return call("sqrt", -2 * call("log", 1 - radial)) * call("cos", 2 * math.pi * angular)
+    angle = 2 * math.pi * angular
+    return call("sqrt", -2 * call("log", 1 - radial)) * (call("cos", angle) if dtype is float64 else sine(angle, 1))
+
+
+def _scrambled(word: Value, key: Value) -> Value:
+    word = (word ^ key) * _MULTIPLIER
+    return (word ^ word >> 15) * _KEY_INCREMENT >> 16
+
+
+def shuffled(number: Value, seed: Value, count: Value, columns: Value) -> Value:
+    """Where a random permutation of `count` numbers, from 2¹⁶ to 2³¹, takes one. `columns` is about their square root.
+
+    A Feistel network permutes the cells of a table with a few to spare, and is applied again to a number that lands
+    in those: Black and Rogaway, "Ciphers with arbitrary finite domains" (2002).
+    """
+    rows = (count + (columns - 1)) // columns
+    first = minimum(number, count - 1) // columns
+    row, column = Variable(first, "row"), Variable(minimum(number, count - 1) - first * columns, "column")
+    keys = [philox(literal(turn, uint32), (seed >> 32).to(uint32), seed.to(uint32)) for turn in range(_FEISTEL_TURNS)]
+    is_open = Variable(literal(True, bool_, number.width), "is_open")
+    with escapable() as leave, forever():
+        high, low = row.get(), column.get()
+        for row_key, column_key in keys:
+            high += _scrambled(low, row_key) * rows >> 16
+            high = minimum(high, high - rows)
+            low += _scrambled(high, column_key) * columns >> 16
+            low = minimum(low, low - columns)
+        row.set(where(is_open.get(), high, row.get()))
+        column.set(where(is_open.get(), low, column.get()))
+        is_open.set(row.get() * columns + column.get() >= count)
+        with when(fold_lanes(is_open.get().to(uint32), maximum).equals(0)):
+            leave()
+    return row.get() * columns + column.get()

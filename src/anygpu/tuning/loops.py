@@ -13,6 +13,8 @@ _GROUPS_PER_UNIT = 8
 _CPU_GRAIN = 1 << 14
 #: One accumulator adds at most this many numbers in a row, which bounds the rounding error.
 _LONGEST_CHAIN = 4096
+#: A row of this many elements stays in a core's cache between the passes of one kernel.
+_CACHED_ROW = 1 << 17
 #: A scatter's lines from this length on repay a CPU's branch on whose they are.
 SHARED_LINE = 16
 
@@ -41,6 +43,8 @@ def splits(rows: int, columns: int, along_columns: bool, capabilities: Capabilit
         groups = _ceil(rows, rows_per_group)
         for_speed = min(units * _GROUPS_PER_UNIT // groups, columns // (8 * members)) if groups < 2 * units else 1
         return max(for_speed if columns >= 32 * members else 1, _ceil(columns, _LONGEST_CHAIN * members))
+    if along_columns and rows >= 4 * units and columns <= _CACHED_ROW:
+        return 1
     if along_columns:
         parts = _ceil(columns, _LONGEST_CHAIN * capabilities.vector_bytes // 4)
         return _ceil(parts, units) * units if parts > 1 else 1

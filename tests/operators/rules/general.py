@@ -1,8 +1,22 @@
 """Exceptions outside linear algebra, FFT and sparse tensors."""
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from . import Rule
+
+
+def _is_evaluating(sample):
+    return not next(each for each in sample.args if isinstance(each, bool))
+
+
+def _writes_over_an_input(sample):
+    out, *inputs = (
+        each.untyped_storage().data_ptr() if torch.is_tensor(each) else None
+        for each in (sample.kwargs.get("out"), *tree_leaves((sample.input, sample.args)))
+    )
+    return out is not None and out in inputs
+
 
 RULES = [
     Rule(
@@ -17,6 +31,35 @@ RULES = [
         "the device's random numbers differ from the CPU's",
         random=True,
     ),
+    Rule(
+        "native_batch_norm _native_batch_norm_legit",
+        "in evaluation the saved statistics are the running ones, as on CUDA; the CPU's are empty",
+        where=_is_evaluating,
+        canonical=lambda result, sample: result[0],
+    ),
+    Rule(
+        "gather scatter scatter_add",
+        "an index out of range is reported at the next wait, in other words",
+        checks="errors",
+        where=lambda sample: sample.args[1].numel() and sample.args[1].max() > 20,
+        own_message=True,
+    ),
+    Rule(
+        "cat gather take masked_select",
+        "an output may share memory with an input, which is read first; the CPU refuses that",
+        checks="errors",
+        where=_writes_over_an_input,
+        skip=True,
+    ),
+    Rule(
+        "logcumsumexp",
+        "the gradient takes exponentials of sums near 10,000, where one rounding in float32 changes it by 0.1%",
+        dtypes="float32 complex64",
+        checks="gradients",
+        where=lambda sample: sample.input.abs().max() >= 10_000,
+        skip=True,
+    ),
+    Rule("chalf", "complex numbers in half precision have no kernels", falls_back=True),
     Rule("tensor_split", "PyTorch wants the indices on the CPU", on_host=(0,)),
     Rule("jiterator_*", "it compiles CUDA source, and runs on no other device", skip=True),
 ]

@@ -91,7 +91,10 @@ def _multinomial(weights: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tens
     """Waits for the device, so that sampling from a model that has diverged is an error."""
     samples = eager.run(aten.multinomial.default, weights, *args, **kwargs)
     if not ((weights >= 0) & (weights < torch.inf) & (weights.amax(-1, keepdim=True) > 0)).all():
-        raise RuntimeError("probability tensor contains either `inf`, `nan` or element < 0, or a row of zeros")
+        raise RuntimeError(
+            "invalid multinomial distribution: probability tensor contains either `inf`, `nan` or element < 0, "
+            "or a row of zeros"
+        )
     return samples
 
 

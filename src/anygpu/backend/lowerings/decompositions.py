@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -56,3 +57,26 @@ def _dropout(x: torch.Tensor, probability: float, train: bool | None) -> tuple[t
 @decomposes(aten._efficientzerotensor)
 def _zeros(shape: Sequence[int], **options: Any) -> torch.Tensor:
     return torch.zeros(shape, dtype=options.get("dtype"), device="meta")
+
+
+@decomposes(aten.angle.default)
+def _angle(x: torch.Tensor) -> torch.Tensor:
+    x = x if x.is_floating_point() else x.to(torch.get_default_dtype())
+    return torch.where(x.isnan(), x, (x < 0).to(x.dtype) * math.pi)
+
+
+@decomposes(aten.hardshrink_backward.default, aten.softshrink_backward.default)
+def _shrink_backward(gradient: torch.Tensor, x: torch.Tensor, threshold: float) -> torch.Tensor:
+    return torch.where(x.abs() <= threshold, 0, gradient)
+
+
+@decomposes(aten.rrelu_with_noise.default)
+def _rrelu(
+    x: torch.Tensor, noise: torch.Tensor, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False, *_: Any
+) -> torch.Tensor:
+    require(x.is_floating_point() and noise.shape == x.shape)
+    if not training:
+        return aten.leaky_relu(x, (lower + upper) / 2)
+    slopes = torch.where(x <= 0, torch.empty_like(x).uniform_(lower, upper), 1)
+    noise.copy_(slopes)
+    return x * slopes

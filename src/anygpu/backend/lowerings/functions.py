@@ -7,8 +7,9 @@ import operator
 from collections.abc import Callable
 
 from anygpu.compiler.combines import add, larger, multiply, smaller, subtract
+from anygpu.kernels import special
 from anygpu.lang.control import Variable, loop, when
-from anygpu.lang.dtypes import bool_, float64, int32
+from anygpu.lang.dtypes import bool_, float32, float64, int32
 from anygpu.lang.values import Value, call, fold_lanes, literal, multiply_add, vector, where
 from anygpu.lang.view import is_below
 
@@ -42,15 +43,18 @@ def sign_bit(x: Value) -> Value:
 
 
 def trigonometric(name: str) -> Callable[[Value], Value]:
-    """In PoCL's float32 vectors, one argument from 2²³ on spoils the results of its small neighbours."""
+    """The driver gets the large arguments apart: in PoCL's float32 vectors, one from 2²³ on spoils its neighbours."""
 
     def function(x: Value) -> Value:
-        if x.width == 1:
+        if x.width == 1 and x.dtype is float64:
             return call(name, x)
-        is_large = call("fabs", x) >= 2.0**23
-        result = Variable(call(name, where(is_large, 0, x)))
+        is_ours = x.dtype is float32 and name != "tan"
+        is_large = call("fabs", x) >= (special.SINE_RANGE if is_ours else 2.0**23)
+        result = Variable(special.sine(x, int(name == "cos")) if is_ours else call(name, where(is_large, 0, x)))
         with when(fold_lanes(is_large.to(int32), operator.or_).differs(0)):
-            result.set(where(is_large, call(name, x), result.get()))
+            is_huge = call("fabs", x) >= 2.0**23
+            large = where(is_huge, call(name, x), call(name, where(is_huge, 0, x))) if is_ours else call(name, x)
+            result.set(where(is_large, large, result.get()))
         return result.get()
 
     return function

@@ -17,7 +17,7 @@ from anygpu.compiler.expressions import NonZero
 from anygpu.compiler.graph import EXPENSIVE, Node
 from anygpu.kernels import special
 from anygpu.lang.arguments import Late
-from anygpu.lang.dtypes import DType, bool_
+from anygpu.lang.dtypes import DType, bool_, float32
 from anygpu.lang.values import Value, where
 
 
@@ -180,7 +180,9 @@ def _pow(call: Call, base: Operand, exponent: Operand) -> Node:
         require(call.dtype.is_float or exponent >= 0)
         if exponent in functions.POWERS:
             return apply(call, functions.POWERS[exponent], base, cost=1 if exponent >= 1 else EXPENSIVE)
-    return apply(call, functions.power, base, exponent, cost=EXPENSIVE)
+    device = call.graph.capabilities
+    is_widened = call.dtype.computed_as is float32 and device.float64 and not device.parallel_groups
+    return apply(call, special.power if is_widened else functions.power, base, exponent, cost=EXPENSIVE)
 
 
 @lowers(aten.clamp, late_floats=True)

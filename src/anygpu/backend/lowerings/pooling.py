@@ -14,20 +14,23 @@ from anygpu.backend.lowerings.indexing import checked_index
 from anygpu.backend.lowerings.table import Call, lowers, require
 from anygpu.compiler import ordered
 from anygpu.compiler.combines import MAXIMUM, MINIMUM, SUM
-from anygpu.compiler.expressions import Apply, Constant, Expr, Position, both, cast, masked, within
+from anygpu.compiler.expressions import (
+    Apply,
+    Constant,
+    Expr,
+    Position,
+    both,
+    cast,
+    computed_index,
+    masked,
+    position_of,
+    within,
+)
 from anygpu.compiler.graph import Node
 from anygpu.compiler.index import Affine, Index, dense_strides, dot
 from anygpu.lang.dtypes import bool_, int32, int64
 from anygpu.lang.values import Value, maximum, minimum, where
 from anygpu.lang.view import is_below
-
-
-def _number(value: Affine | int) -> Expr:
-    return Position(value if isinstance(value, Affine) else Affine(constant=value))
-
-
-def _computed(function: Callable[..., Value], *operands: Affine | int) -> Affine:
-    return Affine.of(Apply(function, int64, *map(_number, operands)))
 
 
 def _clipped_length(start: Value, stop: Value, low: Value, high: Value) -> Value:
@@ -63,14 +66,16 @@ class _Sliding(NamedTuple):
 
     def element_count(self, window: Affine) -> Affine:
         margin, start = self.padding * self.counts_padding, self.start(window)
-        return _computed(_clipped_length, start, start + self.length, -margin, self.size + margin)
+        return computed_index(_clipped_length, start, start + self.length, -margin, self.size + margin)
 
     @property
     def most_covering(self) -> int:
         return (self.length - 1) * self.dilation // self.stride + 1
 
     def last_covering(self, place: Affine) -> Affine:
-        return place + self.padding if self.stride == 1 else _computed(_Quotient(self.stride), place + self.padding)
+        return (
+            place + self.padding if self.stride == 1 else computed_index(_Quotient(self.stride), place + self.padding)
+        )
 
 
 def _sliding(
@@ -138,7 +143,7 @@ def _max_pool(
 
 def _divided(value: Expr, axes: Sequence[_Sliding], window: Index, divisor: int | None) -> Expr:
     dtype = value.dtype.computed_as
-    counts = [_number(axis.element_count(at)) for axis, at in zip(axes, window[-len(axes) :], strict=True)]
+    counts = [position_of(axis.element_count(at)) for axis, at in zip(axes, window[-len(axes) :], strict=True)]
     count = (
         Constant(divisor, dtype) if divisor else functools.reduce(functools.partial(Apply, operator.mul, int64), counts)
     )
@@ -175,7 +180,7 @@ def _gathered(
         place, covers, window = index[:-rank], None, list(index[: -2 * rank])
         for axis, at, back, count in zip(axes, place[-rank:], index[-rank:], gradient.shape[-rank:], strict=True):
             window.append(axis.last_covering(at) - back)
-            inside = Apply(is_below, bool_, _number(at - axis.start(window[-1])), _number(axis.reach))
+            inside = Apply(is_below, bool_, position_of(at - axis.start(window[-1])), position_of(axis.reach))
             covers = both(covers, both(within(window[-1], count), inside))
         return masked(cast(share(place, tuple(window), covers), x.dtype.computed_as), covers, 0)
 

@@ -13,13 +13,17 @@ from torch import Tensor
 
 from anygpu.backend.library import aten
 from anygpu.backend.lowerings.own_operators import laid_out_like, meta_result, primitive
-from anygpu.backend.lowerings.table import Call, decomposes, require
+from anygpu.backend.lowerings.table import Call, decomposes, lowers, require
 from anygpu.backend.private.operators import Operator
+from anygpu.compiler.expressions import Apply, Constant, position_of
 from anygpu.compiler.graph import Node
+from anygpu.compiler.index import Affine
 from anygpu.compiler.instructions import index_type
 from anygpu.compiler.items import for_each, lanes
 from anygpu.kernels import resampling
 from anygpu.lang.arguments import Parameter
+from anygpu.lang.dtypes import float32, int64
+from anygpu.lang.values import Value
 
 
 def _lower_resampled(
@@ -49,6 +53,10 @@ def _resampled(
     return x.new_empty((*x.shape[:dim], length, *x.shape[dim + 1 :]), dtype=dtype)
 
 
+def _step(inputs: int, outputs: int, scale: float | None) -> float:
+    return 1 / scale if scale and scale > 0 else inputs / outputs
+
+
 def _resample(
     x: Tensor, like: Tensor, name: str, scales: Sequence[float | None], shift: float, transposed: bool
 ) -> Tensor:
@@ -64,7 +72,7 @@ def _resample(
     for dim in turns:
         inputs, outputs = (like.size(dim), x.size(dim)) if transposed else (x.size(dim), like.size(dim))
         if shift or name == "nearest":
-            step = 1 / scale if (scale := dims[dim]) and scale > 0 else inputs / outputs
+            step = _step(inputs, outputs, dims[dim])
         else:
             step = (inputs - 1) / (outputs - 1) if outputs > 1 else 0.0
         if inputs != outputs or (step != 1 and name not in ("linear", "smooth linear", "smooth cubic")):
@@ -86,6 +94,41 @@ def _interpolate(op: Operator, name: str, x: Tensor, sizes: Sequence[int], *rest
     return _resample(x, like, name, [scale for _, scale in zip_longest(sizes, settings)], shift, transposed)
 
 
+def _nearest_source(output: Value, inputs: Value, step: Value, shift: Value) -> Value:
+    scale = resampling.Scale(inputs, inputs, step, shift)
+    return scale.whole(scale.centre(output))
+
+
+def _nearest(shift: float, call: Call, x: Node, sizes: Sequence[int], *scales: float | None) -> Node:
+    """A plain gather."""
+    graph, first = call.graph, x.rank - len(sizes)
+    steps = {
+        dim: _step(x.shape[dim], size, scale) for dim, (size, scale) in enumerate(zip_longest(sizes, scales), first)
+    }
+
+    def source(dim: int, output: Affine) -> Affine:
+        numbers = (
+            position_of(output),
+            position_of(x.shape[dim]),
+            Constant(steps[dim], float32),
+            Constant(shift, float32),
+        )
+        return Affine.of(Apply(_nearest_source, int64, *numbers))
+
+    def along(node: Node, dims: Sequence[int]) -> Node:
+        graph.realize(node)
+        shape = [call.shape[dim] if dim in dims else size for dim, size in enumerate(node.shape)]
+        return graph.reindex(
+            node, shape, lambda index: [source(dim, at) if dim in dims else at for dim, at in enumerate(index)]
+        )
+
+    *outer, last = steps
+    if graph.capabilities.parallel_groups or x.strides[last] != 1 or not any(steps[dim] < 1 for dim in outer):
+        return along(x, [*steps])
+    # A CPU gathers each row once, and then copies it.
+    return along(along(x, [last]), outer)
+
+
 def _memory_format(x: Tensor) -> torch.memory_format:
     last = {4: torch.channels_last, 5: torch.channels_last_3d}.get(x.ndim, torch.contiguous_format)
     return last if x.is_contiguous(memory_format=last) and not x.is_contiguous() else torch.contiguous_format
@@ -100,8 +143,10 @@ _BOTH_WAYS = {
     "_upsample_bicubic2d_aa": "smooth cubic",
     "_upsample_lanczos2d_aa": "smooth lanczos",
 }
-# Forwards, nearest is a plain gather, which PyTorch's decompositions give.
-_BACKWARDS = {f"{name}{rank}d": "nearest" for name in ("upsample_nearest", "_upsample_nearest_exact") for rank in "123"}
+_NEAREST = [f"{name}{rank}d" for name in ("upsample_nearest", "_upsample_nearest_exact") for rank in "123"]
+for _name in _NEAREST:
+    lowers(getattr(aten, _name).default)(functools.partial(_nearest, 0.5 * ("exact" in _name)))
+_BACKWARDS = dict.fromkeys(_NEAREST, "nearest")
 for _name, _filter in (
     _BOTH_WAYS | {f"{name}_backward": kind for name, kind in (_BOTH_WAYS | _BACKWARDS).items()}
 ).items():

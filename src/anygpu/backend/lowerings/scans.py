@@ -42,7 +42,10 @@ lowers(aten.cummin.default)(functools.partial(_running_extreme, MINIMUM))
 def _log_add_exp(first: Value, second: Value) -> Value:
     # Equal infinities have no difference.
     gap = where(first.equals(second), 0, values.call("fabs", first - second))
-    return larger(first, second) + values.call("log1p", values.call("exp", -gap))
+    # This is log1p, which PoCL computes at twice the cost. The second term undoes the rounding of the sum.
+    ratio = values.call("exp", -gap)
+    total = 1 + ratio
+    return larger(first, second) + (values.call("log", total) + (ratio - (total - 1)) / total)
 
 
 _LOG_SUM = Combine(_log_add_exp, lambda dtype: -math.inf)

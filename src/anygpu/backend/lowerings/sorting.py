@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from anygpu.backend.library import aten
+from anygpu.backend.lowerings.creation import element_numbers
 from anygpu.backend.lowerings.own_operators import laid_out_like, primitive
 from anygpu.backend.lowerings.table import Call, decomposes, require
 from anygpu.compiler import sorting
-from anygpu.compiler.graph import Node
+from anygpu.compiler.graph import EXPENSIVE, Node
 from anygpu.compiler.items import for_each, lanes
-from anygpu.kernels import sort
+from anygpu.kernels import random, sort
 from anygpu.lang.dtypes import int32, uint32, uint64
 
 
@@ -158,9 +159,21 @@ def _bucketize(values: Any, boundaries: Tensor, **options: bool) -> Tensor:
     return _searchsorted(boundaries, values, **options)  # type: ignore[arg-type]
 
 
+def _lower_shuffled(call: Call, like: Node) -> Node:
+    sizes = (call.node(size, uint32) for size in (like.size, math.isqrt(like.size)))
+    numbers = element_numbers(call.graph, call.shape, uint32)
+    return call.graph.map(random.shuffled, uint32, numbers, call.tracer.seed(), *sizes, cost=32 * EXPENSIVE)
+
+
+@primitive(_lower_shuffled)
+def _shuffled(like: Tensor) -> Tensor:
+    return torch.empty_like(like)
+
+
 @decomposes(aten.randperm)
 def _randperm(count: int, *, dtype: torch.dtype | None = torch.int64, **_: Any) -> Tensor:
-    """Keys of 63 bits, since ties would favour the identity."""
+    """A short one sorts keys of 63 bits, since ties would favour the identity."""
     dtype = dtype or torch.int64
     require(0 <= count <= (2 / torch.finfo(dtype).eps if dtype.is_floating_point else torch.iinfo(dtype).max) + 1)
-    return first_places(torch.empty(count, dtype=torch.int64, device="meta").random_(), 0).to(dtype)
+    keys = torch.empty(count, dtype=torch.int64, device="meta")
+    return (_shuffled(keys) if 1 << 16 <= count <= 1 << 31 else first_places(keys.random_(), 0)).to(dtype)

@@ -84,8 +84,9 @@ def is_dispatched(op: Operator) -> bool:
 
 
 def takes_backend_kernel(op: Operator) -> bool:
-    """A kernel for an implicitly composite operator would hide its parts from autograd."""
-    return is_dispatched(op) and not op.has_kernel_for_dispatch_key(_Key.CompositeImplicitAutograd)
+    """A kernel for an implicitly composite operator would hide its parts from autograd, unless the CPU has one too."""
+    has = op.has_kernel_for_dispatch_key
+    return is_dispatched(op) and (not has(_Key.CompositeImplicitAutograd) or has(_Key.CPU))
 
 
 def composite(op: Operator) -> Callable[..., Any] | None:

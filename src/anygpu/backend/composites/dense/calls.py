@@ -5,15 +5,15 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from anygpu.backend import devices, eager, fallback, storage, variants
+from anygpu.backend import devices, eager, storage, variants
 from anygpu.backend.library import KERNELS, KEY, Function, aten
 from anygpu.backend.lowerings.table import Unsupported, dtype_of, require
+from anygpu.backend.outputs import call_and_store
 from anygpu.backend.private.operators import Operator, Packet
 from anygpu.compiler.dense import copies
 from anygpu.compiler.dense.builder import STEP, Builder, Matrix
@@ -31,17 +31,6 @@ _Routine = Callable[[Sequence[Tensor], list[Any]], None]
 _ROUTINES: PlanCache[_Routine] = PlanCache()
 
 
-def _into(outputs: Sequence[Tensor], results: Sequence[Tensor]) -> None:
-    require(all(out.dtype == result.dtype for out, result in zip(outputs, results, strict=True)), "for this output")
-    for out, result in zip(outputs, results, strict=True):
-        if out.shape != result.shape:
-            if out.numel():
-                message = f"An output with one or more elements was resized to {list(result.shape)}"
-                warnings.warn(message, stacklevel=fallback.level_of_user())
-            out.resize_(result.shape).as_strided_(result.shape, torch.empty_like(result, device="meta").stride())
-        out.copy_(result)
-
-
 def _kernel(op: Operator, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     found = {each.device for each in (*args, *kwargs.values()) if isinstance(each, Tensor)}
     if len(found) > 1:
@@ -49,16 +38,7 @@ def _kernel(op: Operator, function: Callable[..., Any], *args: Any, **kwargs: An
             "Expected all tensors to be on the same device, but found at least two devices, "
             f"{' and '.join(sorted(map(str, found)))}! Move the arguments of {op.name()} to one with .to()"
         )
-    names = variants.outputs(op)
-    try:
-        result = function(*args, **{name: value for name, value in kwargs.items() if name not in names})
-        if not names:
-            return result
-        outputs = tuple(kwargs[name] for name in names)
-        _into(outputs, result if isinstance(result, tuple) else [result])
-        return outputs if isinstance(result, tuple) else outputs[0]
-    except Unsupported as reason:
-        return fallback.run_on_cpu(op, args, kwargs, found.pop(), str(reason))
+    return call_and_store(op, function, found.pop(), args, kwargs)
 
 
 def serves(*targets: Any) -> Callable[[Function], Function]:

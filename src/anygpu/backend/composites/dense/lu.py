@@ -103,9 +103,12 @@ def _inverse(a: Tensor, *, check_errors: bool = False) -> tuple[Tensor, Tensor]:
 
 
 def _signed_diagonal(a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Numbers whose product is the determinant, and the factors."""
+    """Numbers whose product is the determinant, and the factors.
+
+    Of a contiguous real matrix, PyTorch's gradients expect the transpose's factors.
+    """
     require_matrices(a, square=True)
-    factors, pivots, _ = factor(a)
+    factors, pivots, _ = factor(a.mT if a.is_contiguous() and not a.is_complex() else a)
     unmoved, diagonal = (
         torch.arange(1, a.shape[-1] + 1, dtype=pivots.dtype, device=a.device),
         factors.diagonal(0, -2, -1),

@@ -6,6 +6,8 @@ import math
 from statistics import NormalDist
 
 from anygpu.backend.lowerings.special.fits import by_precision, fitted
+from anygpu.backend.lowerings.special.gamma import in_any_lane
+from anygpu.lang.control import Variable, when
 from anygpu.lang.values import Value, call, where
 
 #: Where the inverse changes from one fit to the other, in terms of -log(1 - y²).
@@ -55,9 +57,11 @@ def _inverse_erf(y: Value, rest: Value) -> Value:
     """`rest` is 1 - |y|, which near the ends is known better than y is."""
     depth = -call("log", rest * (2 - rest))
     deepest = math.log(by_precision(y.dtype, 104, 700))
-    tail = call("sqrt", depth) * fitted(_tail_ratio, math.log(_TAIL), deepest, call("log", depth))
-    tail = call("copysign", where(rest.equals(0), math.inf, tail), y)
-    return where(depth < _TAIL, y * fitted(_central_ratio, 0, _TAIL, depth), tail)
+    result = Variable(y * fitted(_central_ratio, 0, _TAIL, depth))
+    with when(in_any_lane(depth >= _TAIL)):
+        tail = call("sqrt", depth) * fitted(_tail_ratio, math.log(_TAIL), deepest, call("log", depth))
+        result.set(where(depth >= _TAIL, call("copysign", where(rest.equals(0), math.inf, tail), y), result.get()))
+    return result.get()
 
 
 def erfinv(y: Value) -> Value:

@@ -80,7 +80,8 @@ def _positive_zeta(s: Value, q: Value) -> Value:
     """Nine terms, and the rest by the formula of Euler and Maclaurin."""
     total = Variable(literal(0, s.dtype, max(s.width, q.width)), "total")
     last = Variable(total.get(), "last")
-    for step in loop(0, 10, unroll=1):
+    # With `unroll=1`, Intel's CPU compiler crashes on the scalar form.
+    for step in loop(0, 10):
         last.set(power(q + step.to(q.dtype), -s))
         total.set(total.get() + last.get())
     far = q + 9
