@@ -32,3 +32,9 @@ def test_the_gradient_of_an_activation_is_one_kernel(activation):
     y, before = activation(x), torch.anygpu.kernel_stats()["launched"]
     torch.autograd.grad(y, x, x)
     assert torch.anygpu.kernel_stats()["launched"] == before + 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("dim", "lengths"), [(0, (3, 1, 1)), (2, (1, 1, 5))])
+def test_gradients_of_weight_norm(dim, lengths):
+    assert_matches_cpu(lambda v, g: torch._weight_norm(v, g, dim), torch.randn(3, 4, 5), torch.randn(lengths))

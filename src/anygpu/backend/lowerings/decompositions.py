@@ -80,3 +80,12 @@ def _rrelu(
     slopes = torch.where(x <= 0, torch.empty_like(x).uniform_(lower, upper), 1)
     noise.copy_(slopes)
     return x * slopes
+
+
+@decomposes(aten._weight_norm_interface_backward.default)
+def _weight_norm_backward(
+    gradient: torch.Tensor, direction: torch.Tensor, length: torch.Tensor, norms: torch.Tensor, dim: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    unit, others = direction / norms, [each for each in range(direction.ndim) if each != dim]
+    along = (gradient * unit).sum(others, keepdim=True) if others else gradient * unit
+    return (length / norms * (gradient - unit * along)).to(direction.dtype), along.to(length.dtype)
