@@ -2,9 +2,10 @@
 
 import textwrap
 from collections import Counter, defaultdict
+from importlib.metadata import version
 
-from .results import DTYPES, VERDICTS
-from .rules import every_rule
+from .results import CHECKS, DTYPES, VERDICTS
+from .rules import every_rule, matches
 
 _INTRODUCTION = """# Operators
 
@@ -12,8 +13,11 @@ Which of PyTorch's operators run on the device, judged by PyTorch's own OpInfo s
 native [runs on the CPU](pytorch.md#fallback-and-strict-mode). [testing-operators.md](testing-operators.md) tells how
 the suite is run, and how to generate this page.
 
-An OpInfo is native in a dtype if each check that was run on it is: values, non-contiguous inputs, gradients, errors.
+An OpInfo is native in a dtype if it passes, under `ANYGPU_STRICT=1`, each check that [was run](#what-was-run) on it.
+Those that PyTorch does not support on the CPU in that dtype are left out.
 """
+_NUMERICAL = """linalg.* fft.* sparse* to_sparse cholesky* lu lu_* svd* pca* qr geqrf ormqr stft istft pinverse
+    triangular_solve logdet matrix_exp norm.nuc"""
 _FAILURES = ("raises", "wrong", "crash")
 
 
@@ -23,7 +27,7 @@ def _table(heading, rows):
 
 
 def _names(names):
-    return ", ".join(f"`{name}`" for name in names)
+    return ", ".join(f"`{name}`" for name in names) or "None."
 
 
 def _worst_verdicts(outcomes):
@@ -38,17 +42,29 @@ def _worst_verdicts(outcomes):
     }
 
 
-def _summary(outcomes, verdicts):
+def _summary(verdicts):
+    groups = {dtype: list(by_name.values()) for dtype, by_name in verdicts.items()}
+    general = [verdict for name, verdict in verdicts.get("float32", {}).items() if not matches(name, _NUMERICAL)]
     rows = []
-    for dtype, by_name in verdicts.items():
-        counts, runs = Counter(by_name.values()), {case: each for case, each in outcomes.items() if case.dtype == dtype}
-        checks = ", ".join(dict.fromkeys(case.check for case in runs))
-        samples = f"{sum(each.judged for each in runs.values()):,} of {sum(each.available for each in runs.values()):,}"
-        failed = sum(counts[verdict] for verdict in _FAILURES)
-        rows.append(
-            [dtype, len(by_name), counts["native"], counts["fallback"], counts["skipped"], failed, checks, samples]
-        )
-    return _table(["dtype", "OpInfos", "Native", "Fall back", "Skipped", "Fail", "Checks", "Samples judged"], rows)
+    for label, found in (groups | {"float32 without linear algebra, FFT and sparse": general}).items():
+        counts = Counter(found)
+        failed, share = sum(counts[verdict] for verdict in _FAILURES), f"{counts['native'] / max(len(found), 1):.1%}"
+        rows.append([label, len(found), counts["native"], counts["fallback"], counts["skipped"], failed, share])
+    return _table(["dtype", "OpInfos", "Native", "Fall back", "Skipped", "Fail", "Native share"], rows)
+
+
+def _runs(outcomes):
+    runs = defaultdict(list)
+    for case, outcome in outcomes.items():
+        cap = "all" if outcome.cap is None or case.check == "errors" else f"up to {outcome.cap}"
+        runs[DTYPES.index(case.dtype), CHECKS.index(case.check), outcome.device, cap].append(outcome)
+    rows = []
+    for (dtype, check, device, cap), found in sorted(runs.items()):
+        samples = f"{sum(each.judged for each in found):,} of {sum(each.available for each in found):,}"
+        loose = sum(each.verdict == "native" and bool(each.detail) for each in found)
+        rows.append([DTYPES[dtype], CHECKS[check], len(found), cap, samples, loose, device])
+    heading = ["dtype", "Check", "OpInfos", "Samples of each", "Samples judged", "Agree only to 10⁻³", "Driver"]
+    return f"With PyTorch {version('torch')}.\n\n" + _table(heading, rows)
 
 
 def _causes(outcomes, verdicts, heading):
@@ -73,11 +89,14 @@ def _exceptions():
 def render(outcomes):
     verdicts = _worst_verdicts(outcomes)
     native = sorted(name for name, verdict in verdicts.get("float32", {}).items() if verdict == "native")
+    skipped = sorted({name for by_name in verdicts.values() for name in by_name if by_name[name] == "skipped"})
     sections = {
+        "What was run": _runs(outcomes),
         "What falls back": _causes(outcomes, ["fallback"], "Has no kernel"),
         "What fails": _causes(outcomes, _FAILURES, "How"),
+        "What has no sample to judge in some dtype": _names(skipped) + "\n",
         "What is not compared plainly": _exceptions(),
         "Native in float32": textwrap.fill(_names(native), 120, break_on_hyphens=False) + "\n",
     }
     parts = (f"## {title}\n\n{text}" for title, text in sections.items())
-    return "\n".join([_INTRODUCTION, _summary(outcomes, verdicts), *parts])
+    return "\n".join([_INTRODUCTION, _summary(verdicts), *parts])

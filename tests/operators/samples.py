@@ -29,6 +29,7 @@ def samples_of(op, case):
     if case.check == "errors":
         return [(error.sample_input, error) for error in op.error_inputs("cpu")]
     found = op.sample_inputs("cpu", getattr(torch, case.dtype), requires_grad=case.check == "gradients")
+    found = (sample for sample in found if not (sample.broadcasts_input and case.check == "in-place"))
     return [(transformed(sample, _with_gaps) if case.check == "strided" else sample, None) for sample in found]
 
 

@@ -1,4 +1,4 @@
-"""`out` arguments, and gradients that depend on more than an operator's documented result."""
+"""`out` arguments, and gradients and dtypes that take a path of their own."""
 
 import pytest
 import torch
@@ -38,3 +38,8 @@ def test_the_gradient_of_an_activation_is_one_kernel(activation):
 @pytest.mark.parametrize(("dim", "lengths"), [(0, (3, 1, 1)), (2, (1, 1, 5))])
 def test_gradients_of_weight_norm(dim, lengths):
     assert_matches_cpu(lambda v, g: torch._weight_norm(v, g, dim), torch.randn(3, 4, 5), torch.randn(lengths))
+
+
+@pytest.mark.slow
+def test_the_matrix_exponential_in_double_precision():
+    assert_matches_cpu(torch.matrix_exp, torch.randn(3, 3, dtype=torch.float64), gradients=False)

@@ -18,6 +18,7 @@ def _writes_over_an_input(sample):
     return out is not None and out in inputs
 
 
+_COMPLEX_HALF = "complex numbers in half precision have no kernels"
 RULES = [
     Rule(
         "empty empty_like empty_permuted empty_strided new_empty new_empty_strided resize_ resize_as_",
@@ -59,7 +60,26 @@ RULES = [
         where=lambda sample: sample.input.abs().max() >= 10_000,
         skip=True,
     ),
-    Rule("chalf", "complex numbers in half precision have no kernels", falls_back=True),
+    Rule(
+        "native_layer_norm native_group_norm native_batch_norm _native_batch_norm_legit _batch_norm_with_update",
+        "the saved statistics are float32, as on CUDA; they are rounded to be compared",
+        dtypes="float16 bfloat16",
+        canonical=lambda result, sample: [each.to(sample.input.dtype) for each in tree_leaves(result)],
+    ),
+    Rule(
+        "nn.functional.avg_pool?d nn.functional.local_response_norm",
+        "only PyTorch's CPU kernels average integers",
+        dtypes="int64",
+        falls_back=True,
+    ),
+    Rule("chalf", _COMPLEX_HALF, falls_back=True),
+    Rule("complex view_as_complex", _COMPLEX_HALF, dtypes="float16", falls_back=True),
+    Rule(
+        "kthvalue topk",
+        "of equal elements any one's index may be given, so only the values are compared",
+        dtypes="float16 bfloat16 int64 bool",
+        canonical=lambda result, sample: result[0],
+    ),
     Rule("tensor_split", "PyTorch wants the indices on the CPU", on_host=(0,)),
     Rule("jiterator_*", "it compiles CUDA source, and runs on no other device", skip=True),
 ]

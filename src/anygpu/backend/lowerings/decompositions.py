@@ -14,6 +14,8 @@ from anygpu.backend.lowerings.table import decomposes, require, use_cpp_composit
 
 # The Python forms of these gather through index tensors, where the C++ forms copy into a view.
 use_cpp_composite(aten.slice_backward, aten.select_backward, aten.diagonal_backward)
+# For complex numbers, the Python forms of these lead back to themselves.
+use_cpp_composite(aten.where.ScalarOther, aten.where.ScalarSelf, aten.where.Scalar)
 # These are `empty` and a random fill, which then fuse.
 use_cpp_composite(aten.rand, aten.rand_like, aten.randn, aten.randn_like, aten.randint, aten.randint_like)
 
@@ -89,3 +91,10 @@ def _weight_norm_backward(
     unit, others = direction / norms, [each for each in range(direction.ndim) if each != dim]
     along = (gradient * unit).sum(others, keepdim=True) if others else gradient * unit
     return (length / norms * (gradient - unit * along)).to(direction.dtype), along.to(length.dtype)
+
+
+@decomposes(aten.geometric.default)
+def _geometric(x: torch.Tensor, probability: float, **_: Any) -> torch.Tensor:
+    require(0 < probability < 1 and not x.is_complex())
+    waits = torch.empty_like(x, dtype=torch.promote_types(x.dtype, torch.float32)).exponential_()
+    return (waits / -math.log1p(-probability)).ceil().to(x.dtype)

@@ -152,7 +152,7 @@ def on_complex(*targets: Operator | Packet) -> Callable[[Function], Function]:
     return add
 
 
-def use_cpp_composite(*targets: Packet) -> None:
+def use_cpp_composite(*targets: Operator | Packet) -> None:
     """Trace PyTorch's C++ composite of these operators, and not its Python decomposition."""
     _DECOMPOSITIONS.update(dict.fromkeys(_without_out_variants(targets)))
 

@@ -17,6 +17,8 @@ _TERMS = {torch.float32: (16, 2.0), torch.float64: (24, 2.0)}
 
 @serves(aten.linalg_matrix_exp)
 def _exponential(a: Tensor) -> Tensor:
+    if a.dtype in (torch.float16, torch.bfloat16):
+        return _exponential(a.float()).to(a.dtype)
     require_matrices(a, square=True)
     if a.shape[-1] <= 1 or not a.numel():
         return a.exp()
@@ -26,7 +28,7 @@ def _exponential(a: Tensor) -> Tensor:
     powers = [identity(a, a.shape).mT, a * squarings.neg().exp2()]
     while len(powers) <= _POWER:
         powers.append(powers[-1] @ powers[1])
-    result = powers[_POWER] / math.factorial(terms)
+    result = powers[_POWER] / float(math.factorial(terms))
     for term in reversed(range(terms)):
         result.add_(powers[term % _POWER], alpha=1 / math.factorial(term))
         if term and term % _POWER == 0:

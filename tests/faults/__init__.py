@@ -1,0 +1,1 @@
+"""The kinds of fault that other PyTorch backends have shipped, each tested over many operators."""
