@@ -72,6 +72,7 @@ RULES = [
         dtypes="int64",
         falls_back=True,
     ),
+    Rule("logcumsumexp", "running totals have no kernel for complex logarithms", dtypes="complex64", falls_back=True),
     Rule("chalf", _COMPLEX_HALF, falls_back=True),
     Rule("complex view_as_complex", _COMPLEX_HALF, dtypes="float16", falls_back=True),
     Rule(
