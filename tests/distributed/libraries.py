@@ -8,8 +8,7 @@ from torch.utils.data import DataLoader
 
 import anygpu  # noqa: F401
 
-torch.manual_seed(0)
-INPUTS = torch.randn(8, 5)
+INPUTS = torch.randn(8, 5, generator=torch.Generator().manual_seed(0))
 
 
 class Model(torch.nn.Linear):
@@ -20,6 +19,7 @@ class Model(torch.nn.Linear):
 
 def check(train):
     """One step, in which each rank has half of the samples."""
+    torch.manual_seed(0)
     expected = copy.deepcopy(model := Model(5, 7))
     expected(INPUTS)["loss"].backward()
     torch.optim.SGD(expected.parameters(), 0.5).step()
@@ -68,6 +68,7 @@ def with_lightning(model):
     trainer.fit(Module(), DataLoader(INPUTS, 4))
 
 
-for library in sys.argv[2:]:
-    check(globals()[f"with_{library}"])
-torch.distributed.destroy_process_group()
+if __name__ == "__main__":
+    for library in sys.argv[2:]:
+        check(globals()[f"with_{library}"])
+    torch.distributed.destroy_process_group()
