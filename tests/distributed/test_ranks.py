@@ -38,7 +38,7 @@ def test_four_ranks(tmp_path):
 
 @pytest.mark.slow
 def test_two_ranks_compiled_and_as_nccl(tmp_path):
-    names = checks("cuda", "groups training") + EQUAL_TO_ONE_DEVICE
+    names = checks("nccl", "groups training") + EQUAL_TO_ONE_DEVICE
     names += checks("bench", "refusals a_wrong_reduction_gets_no_time") + COMPILED
     python = sys.executable, "-m", "anygpu", "run"
     assert_pass(tmp_path, names, [{}] * 2, python=python, ANYGPU_REGISTER="0", CHECKS_BACKEND="nccl")
