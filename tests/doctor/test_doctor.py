@@ -74,8 +74,9 @@ def found(index=0):
     return findings.read(discovery.describe(index).capabilities.identity)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_this_driver_passes():
+    """`.ci/portability` does the same on a driver that compiles faster."""
     assert re.search(r"\b(\d\d) of \1 checks passed", doctor(status=0))
     assert discovery.describe(0).name in REPORT.read_text(encoding="utf-8")
     assert not findings.directory().exists()

@@ -82,7 +82,7 @@ def pooling(given: Given) -> Any:
 def losses(given: Given) -> Any:
     labels, texts = given(randint(11, (37,))), given(randint(1, 6, (2, 4)))
     classes = _with_gradients(given, lambda x: functional.cross_entropy(x, labels), randn(37, 11))
-    return classes, functional.ctc_loss(given(randn(13, 2, 6).log_softmax(2)), texts, [13, 11], [4, 3])
+    return classes, functional.ctc_loss(given(randn(13, 2, 6).log_softmax(2)), texts, *torch.tensor([[13, 11], [4, 3]]))
 
 
 def products(given: Given, side: int) -> Any:
@@ -111,8 +111,8 @@ def long_convolution(given: Given, samples: int) -> Any:
 
 
 def attention(given: Given, length: int, head_size: int) -> Any:
-    def attend(*operands: Tensor) -> Tensor:
-        return functional.scaled_dot_product_attention(*operands, is_causal=True)
+    def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        return functional.scaled_dot_product_attention(query, key, value, is_causal=True)
 
     return _with_gradients(given, attend, *randn(3, 1, 2, length, head_size))
 

@@ -59,15 +59,6 @@ def _wait_for(events: list[cl.Event]) -> None:
             event.wait()
 
 
-def _still_due(launches: list[Launch], offered: Launch | None, error: BaseException) -> list[Launch]:
-    """After Ctrl-C or a shortage, each launch must yet run exactly once. Any other error would only recur."""
-    is_shortage = isinstance(error, cl.Error) and error.code in failures.SHORTAGES
-    if isinstance(error, Exception) and not is_shortage:
-        return []
-    was_refused = isinstance(error, cl.Error) and error.routine == "clEnqueueNDRangeKernel"
-    return launches[launches.index(offered) + (not was_refused) :] if offered else launches
-
-
 class Device:
     def __init__(self, description: Description) -> None:
         self.description = description
@@ -205,7 +196,7 @@ class Device:
                     if self._is_watched:
                         self._watch(launch)
             except BaseException as error:
-                waiting.appendleft((_still_due(launches, offered, error), frame))
+                waiting.appendleft((failures.still_due(launches, offered, error), frame))
                 raise
 
     def _watch(self, launch: Launch) -> None:

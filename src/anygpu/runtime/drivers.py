@@ -27,6 +27,11 @@ from anygpu.runtime import cache, children, pocl
 SYSTEM = "the system's OpenCL"
 _NVIDIA = "libnvidia-opencl.so.1"
 _LINKER_INDEX = Path("/etc/ld.so.cache")
+#: What changes with each driver on Windows, and on macOS, whose drivers come with the system.
+_DRIVER_RECORDS = (
+    os.path.expandvars(r"$SYSTEMROOT\System32\DriverStore\FileRepository"),
+    "/System/Library/CoreServices/SystemVersion.plist",
+)
 _LIBRARY_FOLDERS = (
     f"/usr/lib/{sysconfig.get_config_var('MULTIARCH')}",
     "/usr/lib64",
@@ -114,8 +119,8 @@ def platforms(libraries: Sequence[str]) -> list[cl.Platform]:
 
 
 def _fingerprint(library: str) -> str:
-    """Changes when the library may have: installers rewrite the file or the dynamic linker's index."""
-    files = filter(os.path.isfile, [str(_LINKER_INDEX), *_files_named(library)])
+    """Changes when the library may have: installers rewrite the file, or the system's record of its drivers."""
+    files = filter(os.path.exists, [str(_LINKER_INDEX), *_DRIVER_RECORDS, *_files_named(library)])
     return repr([library, cl.VERSION_TEXT, *((file, os.stat(file).st_mtime_ns) for file in files)])
 
 

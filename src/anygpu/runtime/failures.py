@@ -7,6 +7,8 @@ from typing import NoReturn
 
 import pyopencl as cl
 
+from anygpu.runtime.launch import Launch
+
 #: NVIDIA's driver gives the second for a reset too, so these count only while the device still works.
 SHORTAGES = frozenset(
     {cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_RESOURCES, cl.status_code.OUT_OF_HOST_MEMORY}
@@ -23,6 +25,15 @@ def is_loss(error: cl.Error, queue: cl.CommandQueue, accepted: Iterable[cl.Event
         return any(event.command_execution_status < 0 for event in accepted)
     except cl.Error:
         return True
+
+
+def still_due(launches: list[Launch], offered: Launch | None, error: BaseException) -> list[Launch]:
+    """After Ctrl-C or a shortage, each launch must yet run exactly once. Any other error would only recur."""
+    is_shortage = isinstance(error, cl.Error) and error.code in SHORTAGES
+    if isinstance(error, Exception) and not is_shortage:
+        return []
+    was_refused = isinstance(error, cl.Error) and error.routine == "clEnqueueNDRangeKernel"
+    return launches[launches.index(offered) + (not was_refused) :] if offered else launches
 
 
 class Refusal:

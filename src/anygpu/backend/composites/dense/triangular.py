@@ -64,7 +64,8 @@ def _cholesky_ex(a: Tensor, **options: bool) -> tuple[Tensor, Tensor]:
     return factor, info
 
 
-@serves(aten.cholesky)
+# PyTorch 2.14 has removed it.
+@serves(*[aten.cholesky] if hasattr(aten, "cholesky") else [])
 def _cholesky(a: Tensor, upper: bool = False) -> Tensor:
     factor, info = _factor(a, upper)
     check_errors(info, "cholesky", a)
