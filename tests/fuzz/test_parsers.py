@@ -128,6 +128,14 @@ def test_benchmark_results_through_to_their_comparison(tmp_path, effort):
     assert accepted
 
 
+def test_no_whole_number_in_a_result_overflows_a_float(tmp_path):
+    root, path = json.loads((TESTS / "bench" / "version_1.json").read_bytes()), tmp_path / "other.json"
+    root["settings"]["workers"] = 10**400
+    path.write_text(json.dumps(root))
+    with pytest.raises(BadInput, match="workers"):
+        bench_results.read(path)
+
+
 C_TOKENS = """0 -1 1.5 4294967296 * & ( ) { } [ ] ; , ? : ++ << / ! ~ float int void bool auto const static unsigned
     double float4 struct return break continue goto while for do if else switch sizeof nullptr threadIdx __shared__
     __syncthreads(); "text" 'c' \0 é""".split()  # noqa: SIM905

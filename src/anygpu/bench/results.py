@@ -67,7 +67,7 @@ class Settings(Record):
     compile: bool = False
     quick: bool = False
     batch: Count | None = None
-    workers: Annotated[int, Field(ge=0)] = 0
+    workers: Annotated[int, Field(ge=0, le=10**24)] = 0
     target: Positive | None = None
     seeds: Count = 5
     skip: list[Text] = []
@@ -178,7 +178,7 @@ class Pipeline(Record):
 
 
 class LargestBatch(Record):
-    samples: Annotated[int, Field(ge=0)]
+    samples: Annotated[int, Field(ge=0, le=10**24)]
     method: Literal["tried", "at least", "estimated"]
 
 
