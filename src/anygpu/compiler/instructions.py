@@ -192,7 +192,7 @@ class Flattener:
         self, loops: Sequence[Var], vector_loops: Sequence[Var], width: int, dtype: DType, *, on_gpu: bool
     ) -> tuple[tuple[Instruction, ...], tuple[Write, ...]]:
         """`loops` names each digit of the kernel's loops, and `vector_loops` those along which vectors run."""
-        # GPUs load aligned vectors whole. CPUs need no alignment, and read every second element with a shuffle.
+        # GPUs load aligned vectors whole. CPUs need no alignment, and shuffle for a step of -1 or 2.
         uses_alignment, shuffles = on_gpu and width > 1, not on_gpu
         buffers: dict[Storage, Buffer] = {}
         shared_steps: dict[tuple[int, ...], tuple[Int, ...]] = {}
@@ -201,7 +201,7 @@ class Flattener:
             steps = tuple(map(form.coefficient, loops))
             if steps not in shared_steps:
                 shared_steps[steps] = tuple(
-                    step if step == 2 and shuffles and variable in vector_loops else stride_argument(step, dtype)
+                    step if step in (-1, 2) and shuffles and variable in vector_loops else stride_argument(step, dtype)
                     for step, variable in zip(steps, loops, strict=True)
                 )
             computed = tuple((t.number, stride_argument(f, dtype)) for t, f in form.terms if isinstance(t, _Number))

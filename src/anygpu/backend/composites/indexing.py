@@ -9,23 +9,32 @@ import torch
 
 from anygpu.backend import eager
 from anygpu.backend.library import KERNELS, KEY, aten, kernel
+from anygpu.backend.lowerings.own_operators import fused
+from anygpu.backend.lowerings.scans import running_count, unravelled
 from anygpu.backend.private.operators import Operator
 
 Indices = list[torch.Tensor | None]
 
 
+@fused
+def _ranks(tensor: torch.Tensor) -> torch.Tensor:
+    return running_count(tensor != 0)
+
+
+@fused
+def _places(tensor: torch.Tensor, ranks: torch.Tensor, count: int) -> torch.Tensor:
+    # Zeros all go to slot 0, which is dropped.
+    slots, numbers = ranks * (tensor.flatten() != 0), torch.arange(len(ranks), dtype=ranks.dtype, device=ranks.device)
+    return unravelled(ranks.new_empty(count + 1).scatter_(0, slots.long(), numbers)[1:], tensor.shape, dim=0)
+
+
 @kernel(aten.nonzero.default)
 def _nonzero(tensor: torch.Tensor) -> torch.Tensor:
-    found = tensor.reshape(-1) != 0
-    ranks = found.cumsum(0)
+    ranks = _ranks(tensor)
     count = int(ranks[-1]) if len(ranks) else 0
-    # Zeros all go to slot 0, which is dropped.
-    flat = ranks.new_empty(count + 1).scatter_(0, ranks * found, torch.arange(len(found), device=found.device))[1:]
-    columns = []
-    for extent in reversed(tensor.shape):
-        columns.append(flat % max(extent, 1))
-        flat = flat // max(extent, 1)
-    return torch.stack(columns[::-1]).t() if columns else flat.new_empty(count, 0)
+    if not (count and tensor.ndim):
+        return ranks.new_empty((count, tensor.ndim), dtype=torch.int64)
+    return _places(tensor, ranks, count).t()
 
 
 def _is_mask(index: torch.Tensor | None) -> bool:

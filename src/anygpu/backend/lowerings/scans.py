@@ -57,7 +57,7 @@ def _running_log_sum(call: Call, x: Node, dim: int) -> Node:
     return ordered.scan(_LOG_SUM, x, dim % x.rank) if x.rank else x
 
 
-def _running_count(mask: Tensor) -> Tensor:
+def running_count(mask: Tensor) -> Tensor:
     return mask.flatten().cumsum(0, dtype=torch.int32 if mask.numel() < 2**31 else torch.int64)
 
 
@@ -69,7 +69,7 @@ def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     if not source.numel():
         # Only a true element would read beyond this stand-in.
         return torch.where(mask, x.new_zeros(1).index_select(0, mask.flatten().long()).view(x.shape), x).contiguous()
-    places = torch.where(mask.flatten(), _running_count(mask) - 1, 0)
+    places = torch.where(mask.flatten(), running_count(mask) - 1, 0)
     return torch.where(mask, source.flatten().index_select(0, places).view(x.shape), x).contiguous()
 
 
@@ -78,15 +78,15 @@ def _nonzero_static(x: Tensor, *, size: int, fill_value: int = -1) -> Tensor:
     meta_result(aten.nonzero_static.default, x, size=size)
     if not (x.ndim and x.numel()):
         return x.new_full((size, x.ndim), fill_value, dtype=torch.int64)
-    counts = _running_count(x != 0)
+    counts = running_count(x != 0)
     flat = torch.searchsorted(counts, torch.arange(size, dtype=counts.dtype, device=x.device), right=True)
     return torch.where(flat[:, None] < x.numel(), unravelled(flat, x.shape), fill_value)
 
 
-def unravelled(flat: Tensor, shape: torch.Size) -> Tensor:
-    """A row of indices for each place in row-major order."""
+def unravelled(flat: Tensor, shape: torch.Size, dim: int = 1) -> Tensor:
+    """For each place in row-major order, its indices along `dim`."""
     columns = []
     for extent in reversed(shape[1:]):
         flat, before = flat.div(extent, rounding_mode="trunc"), flat
         columns.append(before - flat * extent)
-    return torch.stack([flat, *reversed(columns)], 1)
+    return torch.stack([column.long() for column in (flat, *reversed(columns))], dim)
