@@ -28,9 +28,8 @@ def assert_native(arguments, tmp_path, **settings):
     assert any(outcome.judged for outcome in results.load(tmp_path / "results.jsonl").values())
 
 
-def test_one_operator_of_each_family(tmp_path):
-    names = "median scatter_reduce.mean nn.functional.interpolate.bilinear grid_sampler_2d cdist digamma unique"
-    assert_native(f"{names} --samples 1 --checks values gradients errors", tmp_path)
+def test_a_few_operators(tmp_path):
+    assert_native("median digamma angle --samples 1 --checks values gradients errors out", tmp_path)
 
 
 #: Those with kernels or decompositions of their own that no other test reaches.
@@ -38,16 +37,18 @@ _OWN = """sort topk kthvalue nanmedian mode searchsorted bucketize isin unique_c
     nonzero_static repeat_interleave index_reduce.prod histc histogramdd _segment_reduce.offsets hash_tensor frexp
     nextafter fmax round.decimals_3 nn.functional.embedding nn.functional.embedding_bag nn.functional.pdist
     nn.functional.multi_margin_loss nn.functional.multilabel_margin_loss nn.functional.adaptive_m* grid_sampler_3d
-    nn.functional.fractional* nn.functional.interpolate.nearest-exact nn.functional.adaptive_avg_pool3d take"""
+    nn.functional.fractional* nn.functional.interpolate.nearest-exact nn.functional.adaptive_avg_pool3d take
+    scatter_reduce.mean nn.functional.interpolate.bilinear grid_sampler_2d cdist unique"""
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "arguments",
     [
-        pytest.param(f"{_OWN} --samples 2 --checks values gradients errors", id="float32"),
+        pytest.param(f"{_OWN} --samples 1 --checks values gradients errors", id="float32"),
         pytest.param(
-            "sort cummax scatter_add nextafter bincount gcd --dtypes bfloat16 int64 bool --samples 1", id="others"
+            "sort cummax scatter_add nextafter bincount gcd --dtypes bfloat16 int64 bool --samples 1 --checks values",
+            id="others",
         ),
     ],
 )

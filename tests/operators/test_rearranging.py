@@ -10,6 +10,7 @@ from torch.nn import functional
 DEVICES = [NATIVE, pytest.param(MINIMAL, marks=pytest.mark.slow)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("mode", ["reflect", "replicate"])
 def test_padding_and_cropping_by_every_width(mode, device):

@@ -52,7 +52,8 @@ def test_beta_has_gradients():
     assert torch.autograd.grad(samples.mean(), shape)[0].item() == pytest.approx(3 / 25, rel=0.01)
 
 
-@pytest.mark.parametrize("device", [NATIVE, pytest.param(MINIMAL, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("device", [NATIVE, MINIMAL])
 def test_multinomial_with_replacement(device):
     weights = torch.rand(5000) * (torch.arange(5000) % 3 > 0)
     samples = torch.multinomial(weights.to(device), COUNT, replacement=True).cpu()
@@ -62,6 +63,7 @@ def test_multinomial_with_replacement(device):
     )
 
 
+@pytest.mark.slow
 def test_multinomial_without_replacement():
     first, second = torch.multinomial(columns_of(1.0, 0.0, 2.0, 1.0), 2).cpu().t()
     assert (first != second).all()

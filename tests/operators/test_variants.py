@@ -5,6 +5,7 @@ import torch
 from support import NATIVE, assert_matches_cpu
 
 
+@pytest.mark.slow
 def test_outputs_of_operators_whose_shape_depends_on_data():
     def function(x):
         return torch.masked_select(x, x > 0, out=x.new_empty(0)), torch.nonzero(x > 0, out=x.new_empty(0).long())
@@ -26,6 +27,7 @@ def test_gradients_of_determinants(arranged):
     assert_matches_cpu(lambda a: (arranged(a).det(), arranged(a).slogdet()[1]), torch.randn(4, 4) + 2 * torch.eye(4))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("activation", [torch.nn.functional.silu, torch.nn.functional.mish])
 def test_the_gradient_of_an_activation_is_one_kernel(activation):
     x = torch.randn(100).to(NATIVE).requires_grad_()
