@@ -14,6 +14,8 @@ from anygpu.backend.lowerings.scans import running_count, unravelled
 from anygpu.backend.private.operators import Operator
 
 Indices = list[torch.Tensor | None]
+#: `nonzero` takes four bytes for each element that it ranks at once.
+_LONGEST_PIECE = 1 << 27
 
 
 @fused
@@ -30,6 +32,10 @@ def _places(tensor: torch.Tensor, ranks: torch.Tensor, count: int) -> torch.Tens
 
 @kernel(aten.nonzero.default)
 def _nonzero(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.numel() > _LONGEST_PIECE:
+        pieces = enumerate(tensor.flatten().split(_LONGEST_PIECE))
+        flat = torch.cat([_nonzero(piece)[:, 0] + number * _LONGEST_PIECE for number, piece in pieces])
+        return unravelled(flat, tensor.shape, dim=0).t()
     ranks = _ranks(tensor)
     count = int(ranks[-1]) if len(ranks) else 0
     if not (count and tensor.ndim):

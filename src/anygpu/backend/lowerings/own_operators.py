@@ -34,6 +34,8 @@ def fused(function: Callable[..., Any]) -> Operator:
     """Makes one operator of a function of tensors, so that a composite runs it as a single plan."""
     op = _defined(function)
     decomposes(op)(function)
+    # For the fallback.
+    torch.library.impl(op.name(), "cpu", function)
     return op
 
 
