@@ -126,6 +126,7 @@ def test_the_cheapest_remedy_is_chosen_and_what_it_reroutes_is_checked_again(pre
     asked = pretend(lambda name, off: name == "float16 convolutions" and "cp.async" not in off)
     doctor(status=0, device="2")
     assert found(2) == Findings(frozenset({"cp.async"}))
+    assert "turned off: cp.async" in CliRunner().invoke(app, ["devices"], env={"COLUMNS": "200"}).stdout
     assert ("float16 products", {"cp.async"}) in asked
     assert [name for name, _ in asked].count("scans") == 1
 

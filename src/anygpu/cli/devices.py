@@ -13,13 +13,12 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from anygpu.runtime import discovery
+from anygpu.runtime import discovery, findings
 from anygpu.runtime.description import Description
 from anygpu.runtime.errors import NoDeviceError
 
 
 def _record(index: int, description: Description) -> dict[str, Any]:
-    capabilities = description.capabilities
     return {
         "device": f"anygpu:{index}",
         "name": description.name,
@@ -29,7 +28,7 @@ def _record(index: int, description: Description) -> dict[str, Any]:
         "driver": description.driver,
         "embedded": description.embedded,
         "profile": description.profile,
-        "capabilities": dataclasses.asdict(capabilities) | {"instructions": sorted(capabilities.instructions)},
+        "capabilities": dataclasses.asdict(description.capabilities),
     }
 
 
@@ -42,6 +41,7 @@ def _abilities(description: Description) -> list[str]:
         local_memory if limits.parallel_groups else vectors,
         "float64" if limits.float64 else "no float64",
         *(f"{name} (emulated)" if limits.emulated else name for name in sorted(limits.instructions)),
+        *(f"turned off: {name}" for name in sorted(limits.turned_off)),
     ]
 
 
@@ -84,11 +84,12 @@ def devices(as_json: Annotated[bool, typer.Option("--json", help="Print JSON in 
         discovery.describe(0)
     except NoDeviceError as error:
         _fail(error, as_json, problems)
-    notes = _notes(found.descriptions)
+    descriptions = [dataclasses.replace(d, capabilities=findings.applied(d.capabilities)) for d in found.descriptions]
+    notes = _notes(descriptions)
     if as_json:
-        records = [_record(index, description) for index, description in enumerate(found.descriptions)]
-        print(json.dumps({"devices": records, "problems": problems, "notes": notes}, indent=2))
+        records = [_record(index, description) for index, description in enumerate(descriptions)]
+        print(json.dumps({"devices": records, "problems": problems, "notes": notes}, indent=2, default=sorted))
     else:
-        Console().print(_table(found.descriptions))
+        Console().print(_table(descriptions))
         for paragraph in [*problems, *notes]:
             print(f"\n{paragraph}")
