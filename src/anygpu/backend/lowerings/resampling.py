@@ -63,7 +63,7 @@ def _resample(
     """Brings the last dimensions, one for each of `scales`, to the sizes that `like` has."""
     if not (x.numel() and like.numel()):
         return laid_out_like(x.new_zeros(like.shape), like)
-    order = sorted(range(x.ndim), key=lambda dim: -like.stride(dim))
+    order = sorted(range(x.ndim), key=lambda dim: -like.stride()[dim])
     dims = dict(zip(range(x.ndim - len(scales), x.ndim), scales, strict=True))
     # Vectors serve the fastest dimension worst, so it goes while the tensor is smallest.
     turns = sorted(dims, reverse=like.numel() > x.numel())

@@ -55,10 +55,10 @@ def _nearest_fraction(x: Value) -> Value:
 def digamma(x: Value) -> Value:
     positive = where(x < 0, 1 - x, x)
     far = positive + _shift(x)
-    result = call("log", far) - (0.5 + _asymptotic(far, [1 / (2 * k) for k in range(1, 9)]) / far) / far
+    total = call("log", far) - (0.5 + _asymptotic(far, [1 / (2 * k) for k in range(1, 9)]) / far) / far
     for step in reversed(range(_shift(x))):
-        result -= 1 / (positive + step if step else positive)
-    result = Variable(result)
+        total -= 1 / (positive + step if step else positive)
+    result = Variable(total)
     with when(in_any_lane(x < 0)):
         angle = _nearest_fraction(x)
         reflected = where(angle.equals(0), math.nan, result.get() - math.pi / call("tan", angle))
