@@ -124,7 +124,9 @@ class Point:
         elif _is(step, 1) and access.aligned and mask.width == 1:
             return access.buffer.load(where(mask, self._start(access.address), 0), self.width, aligned=True)
         elif self.overreads and _is(step, -1) and access.length is None:
-            return access.buffer.load(self._start(access.address) - (self.width - 1), self.width)[::-1]
+            start = self._start(access.address) - (self.width - 1)
+            access.buffer.prefetch(start - _PREFETCH_BYTES // access.buffer.dtype.size)
+            return access.buffer.load(start, self.width)[::-1]
         elif self.overreads and isinstance(step, int) and step * self.width * access.buffer.dtype.size in _OVERREAD:
             start = self._start(access.address)
             if access.length is not None:
