@@ -81,6 +81,7 @@ def test_losses_follow_the_cpu_on_the_minimal_profile(build, batch):
     assert_follows_cpu(build(), batch(), adamw, MINIMAL)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("build", [gpt2, llama])
 def test_greedy_generation_matches_the_cpu(build):
     model, prompt = build().eval(), torch.randint(3, VOCABULARY, (2, 5))
@@ -102,7 +103,9 @@ def test_sampling_follows_the_seed():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "make_optimizer", [lambda p: sgd(p, lr=1e-3), lambda p: adamw(p, lr=5e-5)], ids=["sgd", "adamw"]
+    "make_optimizer",
+    [pytest.param(lambda p: sgd(p, lr=1e-3), marks=pytest.mark.exhaustive), lambda p: adamw(p, lr=5e-5)],
+    ids=["sgd", "adamw"],
 )
 def test_distilgpt2_fine_tunes(make_optimizer):
     model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", **NO_DROPOUT)
@@ -111,7 +114,9 @@ def test_distilgpt2_fine_tunes(make_optimizer):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "make_optimizer", [lambda p: sgd(p, lr=1e-5), lambda p: adamw(p, lr=1e-6)], ids=["sgd", "adamw"]
+    "make_optimizer",
+    [lambda p: sgd(p, lr=1e-5), pytest.param(lambda p: adamw(p, lr=1e-6), marks=pytest.mark.exhaustive)],
+    ids=["sgd", "adamw"],
 )
 def test_resnet50_fine_tunes(make_optimizer):
     """The rates are low because larger steps are chaotic: the CPU's float32 then strays 5% from its own float64."""

@@ -53,7 +53,7 @@ def bench(monkeypatch, tmp_path):
     monkeypatch.setattr(provenance, "host", lambda threads: host)
     monkeypatch.setattr(runner, "Process", _Inline)
     monkeypatch.setattr(worker, "_FULL", worker.Effort(0.002, 3, 3, 2, 0.001))
-    monkeypatch.setattr(worker.gc, "collect", lambda: 0)
+    monkeypatch.setattr(worker.gc, "collect", lambda generation=2: 0)
 
     def run(*arguments, device="cpu", skip="roofline", status=0):
         file = tmp_path / "result.json"

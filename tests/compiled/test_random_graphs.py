@@ -53,7 +53,7 @@ def test_a_few(steps):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("device", [NATIVE, MINIMAL])
+@pytest.mark.parametrize("device", [NATIVE, pytest.param(MINIMAL, marks=pytest.mark.exhaustive)])
 @settings(max_examples=25, phases=[Phase.generate])
 @given(programs)
 def test_many(device, steps):

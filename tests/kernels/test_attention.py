@@ -135,8 +135,8 @@ def test_head_sizes(device, dtype, size, value_size):
     ("device", "size", "shapes"),
     [
         (HOPPER, 64, tuning._WARPGROUP_SHAPES[1, 64]),
-        (HOPPER, 128, tuning._WARPGROUP_SHAPES[1, 128]),
-        (HOPPER, 16, tuning._SHAPES[1, 64]),
+        pytest.param(HOPPER, 128, tuning._WARPGROUP_SHAPES[1, 128], marks=pytest.mark.exhaustive),
+        pytest.param(HOPPER, 16, tuning._SHAPES[1, 64], marks=pytest.mark.exhaustive),
     ],
 )
 def test_the_tiles_of_real_chips(monkeypatch, device, size, shapes):

@@ -35,7 +35,7 @@ def test_every_team_fits_its_device(dtype, parts, rows):
 
 def test_the_panels_keep_to_registers():
     for source in _sources(offline.nvidia((9, 0)), float32, 1, 4096):
-        assert offline.ptxas_spills(offline.ptx(source, "sm_90"), "sm_90") == 0
+        assert offline.ptxas_spills(offline.ptx(source, "sm_90"), "sm_90a") == 0
 
 
 @needs_oclgrind

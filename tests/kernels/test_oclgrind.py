@@ -46,7 +46,7 @@ check(lambda x, w: F.conv2d(x, w, padding=1), r(1, 2, 5, 3), r(3, 2, 3, 3), tole
 def test_hoppers_schedules():
     source = """
 check(torch.mm, torch.randn(8, 72).bfloat16(), torch.randn(72, 16).bfloat16(), tolerance=2e-2)
-check(torch.mm, torch.randn(8, 128), torch.randn(128, 16))
+check(torch.mm, torch.randn(8, 136), torch.randn(136, 16))
 assert torch.anygpu.float32_stats()["two_pieces"] == 1
 """
     assert run_under_oclgrind(source, "hopper") == []

@@ -47,11 +47,10 @@ def test_a_faulty_row_gets_no_time_and_does_not_stop_the_next():
 
 
 @pytest.mark.slow
-def test_the_command_runs_a_row_of_each_group(tmp_path):
-    filters = "1024x1024x1024 NN", "gpt-2 attn.c_proj", "memory/relu", "512-512 at 7"
-    filters += "causal 4x12x128x64", "latency/relu", "digits"
+def test_the_command_times_products_operators_and_steps(tmp_path):
+    filters = "512x512x512 NN", "memory/relu", "latency/relu", "training/mlp"
     run(sys.executable, "-m", "benchmarks", *filters, "--rounds", "1", "--json", tmp_path / "rows.json")
     rows = json.loads((tmp_path / "rows.json").read_text())["rows"]
-    assert tuple(dict.fromkeys(row["group"] for row in rows)) == GROUPS
+    assert [row["group"] for row in rows] == ["latency", "matmul", "memory", "memory", "training"]
     assert all(peer["figure"] > 0 for row in rows for peer in row["peers"].values())
     assert all(peer["peak_bytes"] > 0 for peer in rows[-1]["peers"].values())

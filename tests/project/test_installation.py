@@ -18,7 +18,7 @@ def git_url(folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("source", [wheel, git_url])
+@pytest.mark.parametrize("source", [wheel, pytest.param(git_url, marks=pytest.mark.exhaustive)])
 def test_an_installed_package_trains_on_the_embedded_driver(source, tmp_path):
     programs = tmp_path / "venv" / "bin"
     run(sys.executable, "-m", "venv", programs.parent)

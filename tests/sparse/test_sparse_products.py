@@ -150,7 +150,12 @@ def test_second_derivatives():
     def penalty(matrix, dense):
         return torch.autograd.grad(torch.sparse.mm(matrix, dense).square().sum(), dense, create_graph=True)[0]
 
-    assert_same_gradients(penalty, thinned(4, 5).to_sparse(), torch.randn(5, 2))
+    inputs = thinned(4, 5).to_sparse(), torch.randn(5, 2)
+    actual, expected = (gradients(penalty, inputs, device) for device in (NATIVE, "cpu"))
+    # Here the CPU gives the matrix a dense gradient, where its first derivative keeps to the entries.
+    expected[1] = expected[1].sparse_mask(inputs[0])
+    for ours, theirs in zip(actual, expected, strict=True):
+        assert_same(ours, theirs)
 
 
 @pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])

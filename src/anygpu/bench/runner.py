@@ -36,6 +36,7 @@ class Runner:
             for workload in self._plan.workloads:
                 outcome = Outcome(name=workload.name, about=workload.about, recipe=workload.identity)
                 result.workloads.append(outcome)
+                self._save()
                 self._workload(workload, outcome, result)
             if "roofline" not in self._settings.skip:
                 self._say("roofline")

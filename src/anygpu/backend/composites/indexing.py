@@ -25,8 +25,9 @@ def _ranks(tensor: torch.Tensor) -> torch.Tensor:
 
 @fused
 def _places(tensor: torch.Tensor, ranks: torch.Tensor, count: int) -> torch.Tensor:
-    # Zeros all go to slot 0, which is dropped.
-    slots, numbers = ranks * (tensor.flatten() != 0), torch.arange(len(ranks), dtype=ranks.dtype, device=ranks.device)
+    # Zeros all write the same number to slot 0, which is dropped.
+    counts = tensor.flatten() != 0
+    slots, numbers = ranks * counts, torch.arange(len(ranks), dtype=ranks.dtype, device=ranks.device) * counts
     return unravelled(ranks.new_empty(count + 1).scatter_(0, slots.long(), numbers)[1:], tensor.shape, dim=0)
 
 

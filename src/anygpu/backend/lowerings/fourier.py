@@ -63,7 +63,9 @@ class Transforms:
         source = self.tracer.read(torch.view_as_real(x) if x.is_complex() else x)
         target = self.tracer.graph.empty((*shape, 2) if result.is_complex() else shape, source.dtype)
         place = source.placement
-        if kind == "complex" and place and place.storage in self._spare and place[1:3] == target.placement[1:3]:
+        # A GPU's idle teams read lines that others write.
+        may_overwrite = kind == "complex" and not self.tracer.graph.capabilities.parallel_groups
+        if may_overwrite and place and place.storage in self._spare and place[1:3] == target.placement[1:3]:
             target = source
         if not fourier.transform(source, target, dim, kind, forward=forward, scale=scale):
             return None

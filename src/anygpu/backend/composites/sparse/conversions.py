@@ -92,3 +92,15 @@ def _offsets_from_rows(rows: torch.Tensor, size: int, *, out_int32: bool = False
 def _validate(is_crow: bool, offsets: torch.Tensor, indices: torch.Tensor, height: int, width: int, count: int) -> None:
     if not patterns.compressed_pattern(offsets, indices, height, width).is_canonical:
         raise RuntimeError(f"the indices in each {'row' if is_crow else 'column'} must be sorted and distinct")
+
+
+@sparse_kernel(aten.permute.default, keys=(COO_KEY,))
+def _permute(tensor: torch.Tensor, dims: Sequence[int]) -> torch.Tensor:
+    """PyTorch's own puts a temporary on the first device, whichever the tensor is on."""
+    require(len(dims) == tensor.ndim and all(-tensor.ndim <= dim < tensor.ndim for dim in dims))
+    order, rank = [dim % tensor.ndim for dim in dims], tensor.sparse_dim()
+    require(sorted(order[:rank]) + sorted(order[rank:]) == list(range(tensor.ndim)))
+    where = entries.coordinates(tensor)[order[:rank]]
+    what = entries.values(tensor).permute(0, *(dim - rank + 1 for dim in order[rank:]))
+    is_coalesced = tensor.is_coalesced() and order[:rank] == sorted(order[:rank])
+    return entries.coo(where, what, [tensor.shape[dim] for dim in order], coalesced=is_coalesced)

@@ -90,7 +90,7 @@ _SHARED = """empty.memory_format empty_like copy_ resize_as_sparse_ zero_ sum ab
 _GENERIC = {
     COO_KEY: f"""{_SHARED} {_ACCESSORS} _sparse_coo_tensor_with_dims _sparse_coo_tensor_with_dims_and_tensors
     sparse_resize_ sparse_resize_and_clear_ copy_sparse_to_sparse_ zeros.out _sparse_broadcast_to cat narrow_copy
-    permute unsqueeze any nan_to_num* pow.Tensor_Scalar* native_norm native_norm.ScalarOpt_dim_dtype norm.ScalarOpt_dim
+    unsqueeze any nan_to_num* pow.Tensor_Scalar* native_norm native_norm.ScalarOpt_dim_dtype norm.ScalarOpt_dim
     norm.ScalarOpt_dim_dtype sum.dim_IntList""",
     COMPRESSED_KEY: f"""{_SHARED} sparse_dim dense_dim _nnz values crow_indices col_indices ccol_indices row_indices
     resize_ fill_.Scalar normal_ select.int select_copy.int angle*""",
