@@ -10,10 +10,10 @@ from anygpu.lang.atoms.atom import fma
 from anygpu.lang.control import Variable, free_registers, loop, otherwise, when
 from anygpu.lang.dtypes import DType
 from anygpu.lang.layout import Factor, Layout
-from anygpu.lang.memory import array
+from anygpu.lang.memory import Pointer, array
 from anygpu.lang.streams.packed import packed_stream, padded_pitch
 from anygpu.lang.tile import RegisterTile, Tile
-from anygpu.lang.values import Value, as_value
+from anygpu.lang.values import Int, Value, as_value, maximum
 from anygpu.lang.view import View
 
 
@@ -36,6 +36,11 @@ class CpuSchedule:
     @property
     def register_columns(self) -> int:
         return self.register_vectors * self.width
+
+    @property
+    def row_multiple(self) -> int:
+        """Blocks of such a height waste no arithmetic."""
+        return 2 if self.register_rows == 6 else self.register_rows
 
     @property
     def group_size(self) -> int:
@@ -66,23 +71,37 @@ class _PanelSums:
         self._is_empty = Variable(True, "is_empty")
 
     def add_product(self, a: Tile, b: Tile) -> None:
-        schedule, width = self._schedule, self._schedule.width
-        grid = Layout(elements=(Factor(schedule.register_vectors, columns=1), Factor(schedule.register_rows, rows=1)))
+        rows, height = self._block.rows.length, self._schedule.register_rows
+        stretches: list[tuple[Int, Value, int]] = [(0, rows, height)]
+        if self._schedule.row_multiple < height:
+            # Sixes would pad 32 channels by an eighth. With up to two fours they make any even number.
+            even = (rows + 1) & -2
+            border = maximum(even - 4 * (even % 3), 0)
+            stretches = [(0, border, 6), (border, rows, 4)]
         # Columns outermost: their slice of `b` stays in the first-level cache while `a` streams past.
-        for column in loop(0, self._block.columns.length, schedule.register_columns, name="column"):
-            for row in loop(0, self._block.rows.length, schedule.register_rows, name="row"):
-                free_registers()
-                product = RegisterTile(fma(self._dtype, 1, width), grid, self._dtype, unroll=2)
-                product.add_product(a.at(row, 0), b.at(column, 0))
-                corner = self._sums + (row * self._pitch + column)
-                places = [down * self._pitch + across for down, across in product.layout.register_offsets()]
-                with when(self._is_empty.get()):
-                    for place, register in zip(places, product.registers, strict=True):
-                        corner.store(place, register.get(), aligned=True)
-                with otherwise():
-                    for place, register in zip(places, product.registers, strict=True):
-                        corner.store(place, corner.load(place, width, aligned=True) + register.get(), aligned=True)
+        for column in loop(0, self._block.columns.length, self._schedule.register_columns, name="column"):
+            for first, stop, height in stretches:
+                for row in loop(first, stop, height, name="row"):
+                    self._add_registers(
+                        a.at(row, 0), b.at(column, 0), self._sums + (row * self._pitch + column), height
+                    )
         self._is_empty.set(False)
+
+    def _add_registers(self, a: Tile, b: Tile, corner: Pointer, height: int) -> None:
+        width = self._schedule.width
+        grid = Layout(elements=(Factor(self._schedule.register_vectors, columns=1), Factor(height, rows=1)))
+        free_registers()
+        for down in range(height):
+            corner.prefetch(down * self._pitch)
+        product = RegisterTile(fma(self._dtype, 1, width), grid, self._dtype, unroll=2)
+        product.add_product(a, b)
+        places = [down * self._pitch + across for down, across in product.layout.register_offsets()]
+        with when(self._is_empty.get()):
+            for place, register in zip(places, product.registers, strict=True):
+                corner.store(place, register.get(), aligned=True)
+        with otherwise():
+            for place, register in zip(places, product.registers, strict=True):
+                corner.store(place, corner.load(place, width, aligned=True) + register.get(), aligned=True)
 
     def write(self, output: Output) -> Value:
         block, width = self._block, self._schedule.width

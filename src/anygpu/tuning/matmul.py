@@ -67,7 +67,7 @@ def _cpu_blocks(schedule: CpuSchedule, shape: Shape, capabilities: Capabilities)
     extra = sorted({0, 1, 2, 3, *(1 << power for power in range(cores.bit_length()))})
     candidates = [
         Blocks(
-            _share(shape.rows, fewest_down + down, schedule.register_rows),
+            _share(shape.rows, fewest_down + down, schedule.row_multiple),
             _share(shape.columns, fewest_across + across, schedule.register_columns),
             shape.depth,
         )

@@ -148,8 +148,12 @@ def cpu_schedule(dtype: DType, capabilities: Capabilities) -> CpuSchedule:
     size = dtype.computed_as.size
     # AVX-512 has 32 vector registers, and narrower units have 16.
     register_rows = 8 if capabilities.vector_bytes == 64 else 6
+    # Processors without AVX-512 have smaller second-level caches, in which the panel of rows must stay.
+    sides = (2048, 1024) if capabilities.vector_bytes == 64 else (1024, 2048)
     rows, columns, depth = (
-        (2048 // size, 1024 // size, 192) if capabilities.private_bytes >> 20 else (384 // size, 512 // size, 256)
+        (sides[0] // size, sides[1] // size, 192)
+        if capabilities.private_bytes >> 20
+        else (384 // size, 512 // size, 256)
     )
     rows = -(-rows // register_rows) * register_rows
     return CpuSchedule(capabilities.vector_bytes // size, register_rows, 2, rows, columns, depth)

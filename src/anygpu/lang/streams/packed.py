@@ -15,8 +15,9 @@ from anygpu.lang.view import Direction, Position, Span, View, is_below, moved
 
 
 def padded_pitch(length: int, width: int) -> int:
-    """Room for a vector that runs over, in an odd number of vectors so that lines spread over the cache's sets."""
-    return (-(-length // width) + 1 | 1) * width
+    """Room for a vector that runs over, in an odd number of cache lines so that lines spread over the cache's sets."""
+    unit = max(width, 16) if width > 4 else width
+    return (-(-length // unit) + 1 | 1) * unit
 
 
 def _load_along(view: View, position: Position, steps: Position, count: Value, width: int) -> Value:
