@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 import timeit
+from collections.abc import Callable
 from types import SimpleNamespace
 from unittest import mock
 
@@ -20,15 +21,21 @@ _CACHES = "ANYGPU_CACHE_DIR", "POCL_CACHE_DIR", "CUDA_CACHE_PATH", "TORCHINDUCTO
 
 def _replay() -> None:
     """The difference between a long and a short chain of products, with the driver's enqueue taken out."""
+    from anygpu.backend import devices
     from anygpu.runtime import device
+
+    def enqueued(chain: Callable[[torch.Tensor], object]) -> None:
+        chain(x)
+        # Launches this brief would otherwise wait for company.
+        devices.opened(x.device).marker()
 
     x, seconds = torch.eye(8, device="anygpu"), []
     for length in (100, 400):
         chain = torch.compile(lambda x, length=length: functools.reduce(torch.mm, [x] * (length + 1)))
         chain(x).cpu()
-        event = SimpleNamespace(wait=lambda: None)
+        event = SimpleNamespace(wait=lambda: None, command_execution_status=0)
         with mock.patch.object(device, "_enqueue", lambda *_, event=event: event):
-            seconds.append(min(timeit.repeat(functools.partial(chain, x), number=20)) / 20)
+            seconds.append(min(timeit.repeat(functools.partial(enqueued, chain), number=20)) / 20)
     print(f"A replayed launch: {(seconds[1] - seconds[0]) / 300 * 1e6:.2f} us, arguments included")
 
 
