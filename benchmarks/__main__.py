@@ -12,10 +12,11 @@ from pathlib import Path
 
 import torch
 
+from anygpu.bench.process import ProcessError
 from benchmarks import report, selection
 from benchmarks.comparison import Outcome, compare
 from benchmarks.groups import GROUPS
-from benchmarks.peer import Peer, PeerError
+from benchmarks.peer import Peer
 
 
 def _arguments() -> argparse.Namespace:
@@ -82,7 +83,7 @@ def main() -> None:
     try:
         with contextlib.ExitStack() as cleanup:
             outcomes = _run(arguments, cleanup)
-    except PeerError as error:
+    except ProcessError as error:
         sys.exit(str(error))
     if failed := [outcome.name for outcome in outcomes if outcome.failure]:
         sys.exit(f"\n{len(failed)} of {len(outcomes)} rows failed: {', '.join(failed)}")

@@ -12,7 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.peer import Peer, PeerError
+from anygpu.bench.process import ProcessError
+from benchmarks.peer import Peer
 from benchmarks.row import Unit
 from benchmarks.worker import Address
 
@@ -70,8 +71,8 @@ def judge(outcome: Outcome, answers: Sequence[Future[Any]], tolerance: float) ->
                 outcome.peers[name].error = error
                 # TF32 is there to show what giving up accuracy buys.
                 if not error <= (max(tolerance, 2e-2) if name.endswith("+tf32") else tolerance):
-                    raise PeerError(f"{name} is wrong: its error is {error:.1e}, and {tolerance:.0e} is allowed")
-        except PeerError as failure:
+                    raise ProcessError(f"{name} is wrong: its error is {error:.1e}, and {tolerance:.0e} is allowed")
+        except ProcessError as failure:
             if position < 2:
                 raise
             del outcome.peers[name]
@@ -108,6 +109,6 @@ def compare(address: Address, peers: Sequence[Peer], rounds: int, *, memory: boo
         if memory and row.measures_memory:
             for peer in peers[:2]:
                 outcome.peers[peer.name].peak_bytes = _peak_bytes(address, peer)
-    except PeerError as error:
+    except ProcessError as error:
         outcome.failure = str(error)
     return outcome

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from anygpu.bench.process import Process, ProcessError
+from anygpu.bench.process import Process
 from benchmarks.worker import Worker
-
-PeerError = ProcessError
 
 
 class Peer(Process):

@@ -20,9 +20,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from anygpu.bench.process import ProcessError
 from benchmarks import report, selection
 from benchmarks.comparison import Outcome, judge, outcome_of
-from benchmarks.peer import Peer, PeerError
+from benchmarks.peer import Peer
 from benchmarks.worker import Address
 
 _ROUNDS, _ROUND_SECONDS = 5, 0.01
@@ -107,7 +108,7 @@ class Sweep:
         for position, task in enumerate(job):
             try:
                 task.answer.set_result(self._measure(peer, task))
-            except PeerError as error:
+            except ProcessError as error:
                 task.attempts += 1
                 if "memory" in str(error).lower() and task.attempts < _ATTEMPTS:
                     queue.append(job[position:])
@@ -153,9 +154,9 @@ class Sweep:
             outcome.peers[name].seconds, outcome.peers[name].peak_bytes = task.seconds, task.peak_bytes
         try:
             if not all(task.answer.done() for task in tasks.values()):
-                raise PeerError("the time ran out")
+                raise ProcessError("the time ran out")
             judge(outcome, [task.answer for task in tasks.values()], address.row().tolerance)
-        except PeerError as error:
+        except ProcessError as error:
             outcome.failure = str(error)
         outcome.remark += tasks["anygpu"].remark
         return outcome

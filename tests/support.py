@@ -1,5 +1,6 @@
 """Shared by the tests."""
 
+import json
 import os
 import subprocess
 import sys
@@ -36,6 +37,12 @@ def results(function, inputs, device, *, gradients=True, dtype=None):
 def assert_matches_cpu(function, *inputs, device=NATIVE, gradients=True, **tolerances):
     actual, expected = (results(function, inputs, each, gradients=gradients) for each in (device, "cpu"))
     torch.testing.assert_close(actual, expected, equal_nan=True, **tolerances)
+
+
+def plant_faults(monkeypatch, starter, child, faults):
+    """From now on the module `starter` starts `child`, which commits these faults."""
+    monkeypatch.setattr(starter, "CHILD", child)
+    monkeypatch.setenv("PLANTED", json.dumps(faults))
 
 
 def run_python(source, *, timeout=300, **settings):

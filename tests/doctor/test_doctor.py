@@ -5,10 +5,12 @@ import json
 import platform
 import re
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
+from support import plant_faults
 from typer.testing import CliRunner
 
 from anygpu.cli import app
@@ -32,11 +34,7 @@ def _apart(tmp_path, monkeypatch):
 
 @pytest.fixture
 def plant(monkeypatch):
-    def planted(faults):
-        monkeypatch.setattr(diagnosis, "CHILD", "planted_driver")
-        monkeypatch.setenv("PLANTED", json.dumps(faults))
-
-    return planted
+    return partial(plant_faults, monkeypatch, diagnosis, "planted_driver")
 
 
 @pytest.fixture

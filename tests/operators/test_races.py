@@ -1,8 +1,9 @@
 """The hand-written GPU kernels of operators under Oclgrind."""
 
 import pytest
+from oclgrind import needs_oclgrind, run_under_oclgrind
 
-from tests.kernels.test_oclgrind import pytestmark, run_under_oclgrind  # noqa: F401
+pytestmark = needs_oclgrind
 
 
 @pytest.mark.slow

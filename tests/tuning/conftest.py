@@ -1,6 +1,7 @@
-import json
+from functools import partial
 
 import pytest
+from support import plant_faults
 
 from anygpu.runtime import cache, discovery
 from anygpu.tuning import examiner, results, self_test
@@ -21,11 +22,7 @@ def _nothing_remembered(monkeypatch, tmp_path):
 
 @pytest.fixture
 def plant(monkeypatch):
-    def planted(faults):
-        monkeypatch.setattr(examiner, "CHILD", "planted_examination")
-        monkeypatch.setenv("PLANTED", json.dumps(faults))
-
-    return planted
+    return partial(plant_faults, monkeypatch, examiner, "planted_examination")
 
 
 @pytest.fixture

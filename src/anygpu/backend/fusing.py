@@ -10,26 +10,14 @@ import functools
 from collections.abc import Callable
 from typing import Any, cast
 
-import torch
-
 from anygpu.backend import eager
-from anygpu.backend.library import NAME, Function
-from anygpu.backend.lowerings import table
+from anygpu.backend.library import Function
+from anygpu.backend.lowerings import own_operators
 from anygpu.backend.planning import Routine, routine_for
-from anygpu.backend.private.operators import Operator
 from anygpu.compiler.plan import PlanCache
 
 _bound_routines: PlanCache[Routine] = PlanCache()
-
-
-@functools.cache
-def _operator(function: Callable[..., Any], updates: tuple[str, ...]) -> Operator:
-    name = function.__name__.strip("_")
-    torch.library.define(f"{NAME}::{name}", torch.library.infer_schema(function, mutates_args=updates))
-    op = getattr(torch.ops.anygpu, name).default
-    torch.library.impl(op.name(), "cpu", function)
-    table.decomposes(op)(function)
-    return op
+_operator = functools.cache(own_operators.fused)
 
 
 def fused(function: Function, updates: tuple[str, ...] = ()) -> Function:

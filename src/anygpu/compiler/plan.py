@@ -13,7 +13,7 @@ from anygpu.compiler.scheduling import schedule
 from anygpu.lang.arguments import Late
 from anygpu.runtime.allocator import Block
 from anygpu.runtime.device import Device
-from anygpu.runtime.launch import Launch
+from anygpu.runtime.launch import Launch, are_brief
 
 Entry = TypeVar("Entry")
 
@@ -73,8 +73,7 @@ class Plan:
         self._only_launches = None if temporaries else launches
         self._reports_faults = any(FAULT in each for each in handles)
         # Launches that wait keep their frame, which a later stage would change.
-        on_one_core = not graph.capabilities.parallel_groups and all(call.groups == 1 for call in calls)
-        self._is_brief = on_one_core and len(self._stages) == 1
+        self._is_brief = are_brief(calls, graph.capabilities) and len(self._stages) == 1
 
     def run(self, values: list[Any]) -> None:
         if self._only_launches is None:

@@ -11,7 +11,7 @@ from anygpu.kernels.special import sine
 from anygpu.lang.control import Variable, when
 from anygpu.lang.dtypes import DType, bool_, float32, float64, uint32, uint64
 from anygpu.lang.jumps import escapable, forever
-from anygpu.lang.values import Value, call, fold_lanes, literal, maximum, minimum, where
+from anygpu.lang.values import Value, call, in_any_lane, literal, minimum, where
 
 _FEISTEL_TURNS = 6
 _MULTIPLIER = 0xD256D193
@@ -86,6 +86,6 @@ def shuffled(number: Value, seed: Value, count: Value, columns: Value) -> Value:
         row.set(where(is_open.get(), high, row.get()))
         column.set(where(is_open.get(), low, column.get()))
         is_open.set(row.get() * columns + column.get() >= count)
-        with when(fold_lanes(is_open.get().to(uint32), maximum).equals(0)):
+        with when(~in_any_lane(is_open.get())):
             leave()
     return row.get() * columns + column.get()

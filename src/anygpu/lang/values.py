@@ -6,6 +6,7 @@ they truncate, and the caller rules out a zero divisor.
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 
 from anygpu.lang import ir
@@ -190,6 +191,10 @@ def fold_lanes(value: Value, combine: Callable[[Value, Value], Value]) -> Value:
     while value.width > 1:
         value = combine(value[: value.width // 2], value[value.width // 2 :])
     return value
+
+
+def in_any_lane(condition: Value) -> Value:
+    return fold_lanes(condition.to(int32), operator.or_).differs(0)
 
 
 def decode_half(bits: Value, dtype: DType) -> Value:

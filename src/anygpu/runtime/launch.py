@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from operator import itemgetter
 from typing import Any
 
 import pyopencl as cl
 
+from anygpu.lang.capabilities import Capabilities
 from anygpu.lang.kernel import KernelCall
 from anygpu.runtime import watchdog
 from anygpu.runtime.profiling import Work
+
+
+def are_brief(calls: Iterable[KernelCall], capabilities: Capabilities) -> bool:
+    """Whether each keeps to one core of a CPU."""
+    return not capabilities.parallel_groups and all(call.groups == 1 for call in calls)
 
 
 class Launch:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from anygpu.backend.library import aten
 from anygpu.backend.lowerings.creation import element_numbers
-from anygpu.backend.lowerings.special.gamma import in_any_lane, log_poisson
+from anygpu.backend.lowerings.special.gamma import log_poisson
 from anygpu.backend.lowerings.table import Call, decomposes, lowers, require
 from anygpu.compiler.graph import EXPENSIVE, Node
 from anygpu.compiler.instructions import index_type
@@ -19,7 +19,7 @@ from anygpu.kernels import random
 from anygpu.lang.control import Variable, loop, when
 from anygpu.lang.dtypes import float64, uint64
 from anygpu.lang.jumps import escapable
-from anygpu.lang.values import Int, Value, as_value, call, literal, unify, where
+from anygpu.lang.values import Int, Value, as_value, call, in_any_lane, literal, unify, where
 
 #: Each attempt succeeds more than half the time. The bound is for lanes that hold no valid parameter.
 _MOST_ATTEMPTS = 64

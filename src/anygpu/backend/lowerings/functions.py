@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Callable
 
 from anygpu.compiler.combines import add, larger, multiply, smaller, subtract
 from anygpu.kernels import special
 from anygpu.lang.control import Variable, loop, when
 from anygpu.lang.dtypes import bool_, float32, float64, int32
-from anygpu.lang.values import Value, call, fold_lanes, literal, multiply_add, vector, where
+from anygpu.lang.values import Value, call, in_any_lane, literal, multiply_add, vector, where
 from anygpu.lang.view import is_below
 
 
@@ -51,7 +50,7 @@ def trigonometric(name: str) -> Callable[[Value], Value]:
         is_ours = x.dtype is float32 and name != "tan"
         is_large = call("fabs", x) >= (special.SINE_RANGE if is_ours else 2.0**23)
         result = Variable(special.sine(x, int(name == "cos")) if is_ours else call(name, where(is_large, 0, x)))
-        with when(fold_lanes(is_large.to(int32), operator.or_).differs(0)):
+        with when(in_any_lane(is_large)):
             is_huge = call("fabs", x) >= 2.0**23
             large = where(is_huge, call(name, x), call(name, where(is_huge, 0, x))) if is_ours else call(name, x)
             result.set(where(is_large, large, result.get()))

@@ -13,7 +13,6 @@ from torch import Tensor
 from anygpu.backend.library import aten
 from anygpu.backend.lowerings import functions
 from anygpu.backend.lowerings.pointwise import apply
-from anygpu.backend.lowerings.special.gamma import in_any_lane
 from anygpu.backend.lowerings.table import Call, decomposes, lowers, require
 from anygpu.compiler.expressions import Combine
 from anygpu.compiler.graph import EXPENSIVE, Node
@@ -21,7 +20,7 @@ from anygpu.lang import values
 from anygpu.lang.control import Variable, when
 from anygpu.lang.dtypes import DType, float64, int32, int64, uint64
 from anygpu.lang.jumps import escapable, forever
-from anygpu.lang.values import Value, decode_half, encode_half, where
+from anygpu.lang.values import Value, decode_half, encode_half, in_any_lane, where
 
 _XOR = Combine(operator.xor, lambda dtype: 0)
 

@@ -13,9 +13,9 @@ from anygpu.backend.private import operators
 from anygpu.backend.private.operators import Operator
 
 
-def _defined(signature: Callable[..., Any]) -> Operator:
+def _defined(signature: Callable[..., Any], updates: tuple[str, ...] = ()) -> Operator:
     name = signature.__name__.strip("_")
-    torch.library.define(f"{NAME}::{name}", torch.library.infer_schema(signature, mutates_args=()))
+    torch.library.define(f"{NAME}::{name}", torch.library.infer_schema(signature, mutates_args=updates))
     return getattr(getattr(torch.ops, NAME), name).default
 
 
@@ -30,9 +30,9 @@ def primitive(lowering: Callable[..., Any]) -> Callable[[Callable[..., Any]], Op
     return define
 
 
-def fused(function: Callable[..., Any]) -> Operator:
+def fused(function: Callable[..., Any], updates: tuple[str, ...] = ()) -> Operator:
     """Makes one operator of a function of tensors, so that a composite runs it as a single plan."""
-    op = _defined(function)
+    op = _defined(function, updates)
     decomposes(op)(function)
     # For the fallback.
     torch.library.impl(op.name(), "cpu", function)

@@ -17,7 +17,7 @@ from anygpu.lang.capabilities import Capabilities
 from anygpu.lang.dtypes import int32
 from anygpu.lang.kernel import KernelCall
 from anygpu.runtime import watchdog
-from anygpu.runtime.launch import Launch
+from anygpu.runtime.launch import Launch, are_brief
 from anygpu.runtime.profiling import Work
 from anygpu.tuning import sparse as tuning
 
@@ -39,7 +39,7 @@ class _Routine:
         self, calls: Sequence[KernelCall], results: Sequence[Sequence[int]], like: torch.Tensor, work: Work
     ) -> None:
         self._device = devices.opened(like.device)
-        self._is_brief = not self._device.capabilities.parallel_groups and all(call.groups == 1 for call in calls)
+        self._is_brief = are_brief(calls, self._device.capabilities)
         self._blueprints = [
             storage.Blueprint(shape, dense_strides(shape), like.dtype, like.device.index) for shape in results
         ]

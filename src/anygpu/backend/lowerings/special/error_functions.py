@@ -6,9 +6,8 @@ import math
 from statistics import NormalDist
 
 from anygpu.backend.lowerings.special.fits import by_precision, fitted
-from anygpu.backend.lowerings.special.gamma import in_any_lane
 from anygpu.lang.control import Variable, when
-from anygpu.lang.values import Value, call, where
+from anygpu.lang.values import Value, call, in_any_lane, where
 
 #: Where the inverse changes from one fit to the other, in terms of -log(1 - y²).
 _TAIL = 6.0

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import functools
 import math
-import operator
 from collections.abc import Iterator
 from fractions import Fraction
 
@@ -16,7 +15,7 @@ from anygpu.backend.lowerings.special.fits import by_precision
 from anygpu.kernels.special import polynomial
 from anygpu.lang.control import Variable, loop, when
 from anygpu.lang.dtypes import int32
-from anygpu.lang.values import Value, call, fold_lanes, literal, maximum, where
+from anygpu.lang.values import Value, call, fold_lanes, in_any_lane, literal, maximum, where
 
 #: The first terms of Temme's uniform expansion (DLMF 8.12.12), as series in η, highest power first.
 _TEMME = (-139 / 777600, 1 / 2835, 1 / 864, -2 / 135, 1 / 12, -1 / 3), (1 / 378, -1 / 288, -1 / 540)
@@ -35,10 +34,6 @@ def _asymptotic(x: Value, weight: list[float]) -> Value:
 
 def _shift(x: Value) -> int:
     return int(by_precision(x.dtype, 6, 10))
-
-
-def in_any_lane(condition: Value) -> Value:
-    return fold_lanes(condition.to(int32), operator.or_).differs(0)
 
 
 def turns(count: Value, most: int, *, downwards: bool = False) -> Iterator[Value]:
