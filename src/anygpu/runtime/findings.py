@@ -79,6 +79,6 @@ def applied(capabilities: Capabilities) -> Capabilities:
             "anygpu: DO NOT TRUST these on %s, where `anygpu doctor` found them to fail: %s. Update the driver, or "
             "choose another device with ANYGPU_DEVICES.",
             capabilities.identity.chip,
-            "; ".join(map(ascii, sorted(failing))),
+            ascii("; ".join(sorted(failing))),
         )
     return without(capabilities, turned_off) if turned_off else capabilities
