@@ -46,6 +46,8 @@ class Outcome:
     peers: dict[str, Measurement]
     failure: str | None = None
     remark: str = ""
+    #: Of one run on anygpu, where the row counts them.
+    launches: int | None = None
 
 
 def _difference(actual: list[np.ndarray], expected: list[np.ndarray]) -> float:
@@ -106,6 +108,8 @@ def compare(address: Address, peers: Sequence[Peer], rounds: int, *, memory: boo
         peers = [peer for peer in peers if peer.name in outcome.peers]
         outcome.remark += peers[0].ask("remark")
         _time(address, peers, outcome, rounds)
+        if row.counts_launches:
+            outcome.launches = len(peers[0].ask("kernels"))
         if memory and row.measures_memory:
             for peer in peers[:2]:
                 outcome.peers[peer.name].peak_bytes = _peak_bytes(address, peer)

@@ -47,6 +47,8 @@ def line(outcome: Outcome, earlier: list[Outcome]) -> str:
     if ours.peak_bytes and theirs.peak_bytes:
         sizes = f"{ours.peak_bytes >> 20} MiB, {peer} {theirs.peak_bytes >> 20}"
         notes.append(f"peak memory {ours.peak_bytes / theirs.peak_bytes:.2f}x ({sizes})")
+    if outcome.launches is not None:
+        notes.append(f"{outcome.launches} launches")
     notes += [outcome.remark] * bool(outcome.remark)
     speed = f"{theirs.median / ours.median:6.2f}x"
     return f"{outcome.name:<36}{_cell(outcome, ours)}{_cell(outcome, theirs)}{speed}  {'; '.join(notes)}".rstrip()

@@ -35,6 +35,8 @@ class Row:
     #: How many consecutive runs are checked: more than one where a run changes state.
     checked_runs: int = 1
     measures_memory: bool = False
+    #: Whether to tell how many kernels anygpu launches in a run, once the timing has warmed it up.
+    counts_launches: bool = False
     #: The sizes (m, n, k) under which CLBlast joins as a peer.
     clblast: tuple[int, int, int] | None = None
     #: Replaces `prepare` on anygpu, and on the peer that uses PyTorch's own compiler.

@@ -31,7 +31,7 @@ def _llama() -> Any:
     return transformers.LlamaForCausalLM(config)
 
 
-def _row(name: str, build: Callable[[], Any], batch: int, *, is_new: bool) -> Row:
+def row(name: str, build: Callable[[], Any], batch: int, *, is_new: bool) -> Row:
     """With `is_new`, anygpu has planned none of a run's lengths, as in a process's first text. Otherwise, all."""
 
     def prepare(device: torch.device) -> Case:
@@ -57,6 +57,6 @@ def _row(name: str, build: Callable[[], Any], batch: int, *, is_new: bool) -> Ro
 def rows(large: bool) -> Iterator[Row]:
     models: dict[str, Callable[[], Any]] = {"gpt-2": lambda: _gpt2(12), "llama-135m": _llama}
     for name, build in models.items():
-        yield _row(name, build, 1, is_new=True)
-        yield _row(name, build, 1, is_new=False)
-    yield _row("gpt-2", models["gpt-2"], 4, is_new=True)
+        yield row(name, build, 1, is_new=True)
+        yield row(name, build, 1, is_new=False)
+    yield row("gpt-2", models["gpt-2"], 4, is_new=True)

@@ -14,7 +14,7 @@ from benchmarks.models import digits, llama, vit, with_small_steps
 from benchmarks.row import Case, Row
 
 
-def _row(name: str, build: Callable[[int, int], Job], sizes: tuple[int, int], autocast: bool, compiled: bool) -> Row:
+def row(name: str, build: Callable[[int, int], Job], sizes: tuple[int, int], autocast: bool, compiled: bool) -> Row:
     def prepare(device: torch.device, compiled: bool = False) -> Case:
         torch.manual_seed(0)
         return Case(Training(build(*sizes), device, "bfloat16" if autocast else "float32", compiled).step)
@@ -51,4 +51,4 @@ def rows(large: bool, compiled: bool = False) -> Iterator[Row]:
     ]
     for name, build, *sizes in jobs:
         for autocast in (False, True) if large and name in ("gpt-2", "resnet-50") else (False,):
-            yield _row(name, build, sizes[large], autocast, compiled)
+            yield row(name, build, sizes[large], autocast, compiled)

@@ -84,10 +84,10 @@ def unet(batch: int, side: int) -> Job:
     return classifier(model, torch.randn(batch, 3, side, side), torch.randint(4, (batch, side, side)))
 
 
-def gpt2(batch: int, length: int, blocks: int = 12) -> Job:
+def gpt2(batch: int, length: int, blocks: int = 12, **sizes: Any) -> Job:
     from transformers import GPT2Config, GPT2LMHeadModel
 
-    config = GPT2Config(n_layer=blocks, resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0)
+    config = GPT2Config(n_layer=blocks, resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0, **sizes)
     model = GPT2LMHeadModel(config)
     # Unset, it is guessed with a warning, which cuts every compiler's graph in two.
     model.loss_type = "ForCausalLM"
