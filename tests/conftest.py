@@ -1,6 +1,7 @@
 """Every test sees the best device five times: as it is, and under four profiles (see `support`)."""
 
 import os
+from dataclasses import replace
 
 # `FIRST_DEVICE=0@vega pytest` gives the GPU schedules to the tests that use only the first.
 os.environ["ANYGPU_DEVICES"] = os.environ.get("FIRST_DEVICE", "0") + ",0@minimal,0@ampere,0@avx2,0@hopper"
@@ -10,7 +11,8 @@ import pytest
 import torch
 from hypothesis import settings
 
-import anygpu  # noqa: F401
+from anygpu.runtime import discovery
+from anygpu.runtime.profiles import PROFILES
 
 # Looking for doctests would import each folder's conftest under the same name.
 collect_ignore_glob = ["*conftest.py"]
@@ -31,3 +33,17 @@ def _without_sparse_invariant_checks():
     """PyTorch's default, which it warns of unless it is chosen."""
     with torch.sparse.check_sparse_tensor_invariants(False):
         yield
+
+
+@pytest.fixture
+def under(monkeypatch):
+    """Adds a device for one test. Each profile has an index of its own, since plans are kept by index."""
+
+    def device(profile):
+        found, real = discovery.inventory(), discovery.describe(0)
+        profiled = [replace(real, capabilities=impose(real.capabilities)) for impose in PROFILES.values()]
+        index = len(found.descriptions) + list(PROFILES).index(profile)
+        monkeypatch.setattr(found, "descriptions", found.descriptions + profiled)
+        return f"anygpu:{index}"
+
+    return device

@@ -1,7 +1,6 @@
 """Training under the limits of drivers that are not at hand."""
 
 import sys
-from dataclasses import replace
 from types import SimpleNamespace
 
 import pyopencl as cl
@@ -12,25 +11,10 @@ from support import MINIMAL, run_python
 
 from anygpu.runtime import discovery
 from anygpu.runtime.opencl import properties
-from anygpu.runtime.profiles import PROFILES
 
-DRIVERS = "apple", "openclon12", "rusticl", "mali", "vega", "small_cpu"
+DRIVERS = "apple", "openclon12", "rusticl", "mali", "adreno", "vega", "small_cpu"
 #: Each emulated instruction compiles for long.
 CHIPS = "volta", "turing", "ampere", "hopper", "rdna3", "rdna4", "cdna1", "cdna3", "alchemist", "battlemage"
-
-
-@pytest.fixture
-def under(monkeypatch):
-    """Adds a device for one test. Each profile has an index of its own, since plans are kept by index."""
-
-    def device(profile):
-        found, real = discovery.inventory(), discovery.describe(0)
-        profiled = [replace(real, capabilities=impose(real.capabilities)) for impose in PROFILES.values()]
-        index = len(found.descriptions) + list(PROFILES).index(profile)
-        monkeypatch.setattr(found, "descriptions", found.descriptions + profiled)
-        return f"anygpu:{index}"
-
-    return device
 
 
 @pytest.mark.slow

@@ -15,7 +15,6 @@ from anygpu.compiler.fusion import Fused
 from anygpu.compiler.index import Var, coalesce, volume
 from anygpu.compiler.instructions import Flattener, index_type
 from anygpu.compiler.loop_kernel import Pass, Program, Space, Teams
-from anygpu.compiler.loop_settings import GROUP_SIZE
 from anygpu.lang.arguments import Divisor, Parameter, replace_leaves
 from anygpu.lang.capabilities import Capabilities
 from anygpu.lang.kernel import KernelCall
@@ -83,7 +82,7 @@ def loop_call(kernel: Fused, kept: Container[Storage], capabilities: Capabilitie
             share=Parameter(share, dtype, "share"),
         )
 
-    row_units, teams = math.prod(units(row_loops)), None
+    row_units, teams, group_size = math.prod(units(row_loops)), None, loop_settings.group_size(capabilities)
     split_share = {
         columns: loop_settings.split_share(math.prod(units(loops)), leader.splits, leader.along_columns)
         for columns, loops in column_loops.items()
@@ -92,7 +91,7 @@ def loop_call(kernel: Fused, kept: Container[Storage], capabilities: Capabilitie
         bits = loop_settings.member_bits(
             row_units, split_share[kernel.columns], leader.along_columns, leader.splits, capabilities
         )
-        share, teams = GROUP_SIZE >> bits, Teams(Parameter(bits, name="member_bits"), leader.along_columns)
+        share, teams = group_size >> bits, Teams(Parameter(bits, name="member_bits"), leader.along_columns)
     else:
         share = loop_settings.row_share(row_units, elements, leader.splits, not leader.along_columns, capabilities)
     groups = -(-row_units // share)
@@ -108,7 +107,7 @@ def loop_call(kernel: Fused, kept: Container[Storage], capabilities: Capabilitie
         split_stride=Parameter(leader.split_stride, dtype, "split_stride") if leader.reduces else None,
         teams=teams,
     )
-    return KernelCall(loop_kernel.fused, (program,), groups * leader.splits, GROUP_SIZE if on_gpu else 1)
+    return KernelCall(loop_kernel.fused, (program,), groups * leader.splits, group_size)
 
 
 def batch_slots(call: KernelCall, count: int, capabilities: Capabilities) -> int:

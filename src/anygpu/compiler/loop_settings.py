@@ -7,7 +7,10 @@ from collections.abc import Sequence
 from anygpu.compiler.index import ceil_div
 from anygpu.lang.capabilities import Capabilities
 
-GROUP_SIZE = 256
+#: The work-items in a GPU's workgroup, where the capabilities allow as many.
+FULL_GROUP_SIZE = 256
+#: A team that goes down columns may have 2 to this power members, however many rows lie side by side.
+_COLUMN_TEAM_BITS = 3
 #: Workgroups that keep one of a GPU's compute units busy.
 _GROUPS_PER_UNIT = 8
 #: Less work than this, in elements, is not worth waking another core.
@@ -23,6 +26,13 @@ def _bits(count: int) -> int:
     return max(count - 1, 0).bit_length()
 
 
+def group_size(capabilities: Capabilities) -> int:
+    """The work-items in a workgroup of generated loops, and of most families' kernels: a power of two."""
+    if not capabilities.parallel_groups:
+        return 1
+    return min(FULL_GROUP_SIZE, 1 << capabilities.group_size.bit_length() - 1)
+
+
 def vector_width(contiguous_sizes: Sequence[int], capabilities: Capabilities) -> int:
     """The lanes of a vector. `contiguous_sizes` are the element sizes of the accesses that run along it."""
     if not capabilities.parallel_groups:
@@ -34,7 +44,8 @@ def splits(rows: int, columns: int, along_columns: bool, capabilities: Capabilit
     """Into how many parts a reduction's columns go."""
     units = capabilities.compute_units
     if capabilities.parallel_groups:
-        rows_per_group, members = (1, GROUP_SIZE * 4) if along_columns else (128, 8)
+        size = group_size(capabilities)
+        rows_per_group, members = (1, size * 4) if along_columns else (size // 2, 1 << _COLUMN_TEAM_BITS)
         groups = ceil_div(rows, rows_per_group)
         for_speed = min(units * _GROUPS_PER_UNIT // groups, columns // (8 * members)) if groups < 2 * units else 1
         return max(for_speed if columns >= 32 * members else 1, ceil_div(columns, LONGEST_CHAIN * members))
@@ -55,18 +66,19 @@ def split_share(column_units: int, split_count: int, along_columns: bool) -> int
 
 def member_bits(rows: int, columns: int, along_columns: bool, split_count: int, capabilities: Capabilities) -> int:
     """The logarithm of a GPU team's size. `rows` and `columns` count vectors."""
-    most = _bits(GROUP_SIZE)
-    to_fill = _bits(ceil_div(capabilities.compute_units * _GROUPS_PER_UNIT * GROUP_SIZE, rows * split_count))
+    size = group_size(capabilities)
+    most = _bits(size)
+    to_fill = _bits(ceil_div(capabilities.compute_units * _GROUPS_PER_UNIT * size, rows * split_count))
     if along_columns:
         return min(most, _bits(columns), max(to_fill, 3, _bits(columns) - 2))
     for_accuracy = _bits(ceil_div(columns, LONGEST_CHAIN))
-    return min(most - min(_bits(rows), 5), _bits(columns), max(to_fill, for_accuracy))
+    return min(most - min(_bits(rows), most - _COLUMN_TEAM_BITS), _bits(columns), max(to_fill, for_accuracy))
 
 
 def row_share(rows: int, elements: int, split_count: int, has_vectors: bool, capabilities: Capabilities) -> int:
     """The rows of one workgroup, in kernels without teams."""
     if capabilities.parallel_groups:
-        return GROUP_SIZE
+        return group_size(capabilities)
     groups = max(1, min(elements // _CPU_GRAIN, 4 * capabilities.compute_units) // split_count)
     multiple = 16 if has_vectors else 1
     return ceil_div(ceil_div(rows, groups), multiple) * multiple

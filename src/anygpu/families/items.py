@@ -10,10 +10,6 @@ from anygpu.lang.memory import Pointer
 from anygpu.lang.values import Value, call, lane_numbers, minimum, where
 from anygpu.lang.view import Axis
 
-#: The elements that a workgroup holds in local memory. Sorting 64-bit keys, they fill 24 KB.
-TILE_BITS = 11
-TILE = 1 << TILE_BITS
-
 
 def own_items(items: Axis, share: Value) -> Iterator[list[Value]]:
     """A loop over the indices of this work-item's items. Each workgroup takes `share` of them."""
@@ -63,12 +59,14 @@ class Tiling(NamedTuple):
     length: Value
     runs_per_row: Value
     bits: Value
+    #: Those of a tile.
+    slots: range
 
     def first_run(self) -> Value:
-        return group_id().to(self.bits.dtype) << (TILE_BITS - self.bits)
+        return group_id().to(self.bits.dtype) << (self.slots[-1].bit_length() - self.bits)
 
     def used_slots(self) -> Value:
-        return minimum(self.row_count * self.runs_per_row - self.first_run(), TILE >> self.bits) << self.bits
+        return minimum(self.row_count * self.runs_per_row - self.first_run(), len(self.slots) >> self.bits) << self.bits
 
     def locator(self) -> Callable[[Value], tuple[Value, Value]]:
         """A function from a slot of the tile to its element's address, and to whether there is one."""

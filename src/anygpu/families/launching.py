@@ -11,7 +11,7 @@ from anygpu.compiler.graph import Graph, Node
 from anygpu.compiler.index import dense_strides, same_layout
 from anygpu.compiler.instructions import index_type
 from anygpu.compiler.steps import Handwritten
-from anygpu.families.items import TILE, TILE_BITS, Lanes, Tiling, each_item
+from anygpu.families.items import Lanes, Tiling, each_item
 from anygpu.lang.arguments import Buffer, Parameter
 from anygpu.lang.dtypes import DType
 from anygpu.lang.kernel import KernelCall
@@ -40,11 +40,11 @@ def lanes(graph: Graph, length: int) -> tuple[Lanes, int]:
     return Lanes(length, range(width)), -(-length // width)  # type: ignore[arg-type]
 
 
-def tiling(rows: int, length: int) -> tuple[Tiling, int]:
-    """Rows cut into tiles, and the number of workgroups that those take."""
-    bits = min((length - 1).bit_length(), TILE_BITS)
+def tiling(rows: int, length: int, tile: int) -> tuple[Tiling, int]:
+    """Rows cut into tiles of `tile` slots, a power of two, and the number of workgroups that those take."""
+    bits = (min(length, tile) - 1).bit_length()
     runs = -(-length >> bits)
-    return Tiling(rows, length, runs, bits), -(-(rows * runs << bits) // TILE)  # type: ignore[arg-type]
+    return Tiling(rows, length, runs, bits, range(tile)), -(-(rows * runs << bits) // tile)  # type: ignore[arg-type]
 
 
 def _nodes(tree: Any) -> Iterator[Node]:
@@ -86,7 +86,7 @@ def launch(
     graph = writes[0].graph
     if not (groups and any(node.size for node in writes)):
         return
-    size = loop_settings.GROUP_SIZE if graph.capabilities.parallel_groups else 1
+    size = loop_settings.group_size(graph.capabilities)
     call = KernelCall(kernel, _bound(arguments, dtype or _index_type(arguments)), groups, size)
     graph.add(Handwritten(call, tuple(graph.realize(node).storage for node in writes), overwrites=overwrites))
 

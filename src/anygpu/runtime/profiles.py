@@ -36,6 +36,8 @@ _LIMITS: dict[str, Callable[[Capabilities], Capabilities]] = {
     ),
     "rusticl": lambda real: _on_display(real, (2 << 30) - 1, group_size=1024),
     "mali": lambda real: _on_display(real, 1 << 30, group_size=384, few_registers=True),
+    # The driver allows a kernel that needs many registers only a small workgroup. Here every kernel gets the least.
+    "adreno": lambda real: _on_display(real, 1 << 30, group_size=64, few_registers=True),
     "vega": lambda real: _on_display(
         real, real.memory_bytes * 85 // 100, local_bytes=64 << 10, float64=real.float64, wide_atomics=real.wide_atomics
     ),

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
+from anygpu.compiler.loop_settings import group_size
 from anygpu.families.attention.block import AttentionSchedule
 from anygpu.families.attention.schedules.cpu import VectorSchedule
 from anygpu.families.attention.schedules.fma import FmaSchedule
@@ -31,6 +32,7 @@ LEAST_SPLIT_WORK = 1 << 28
 _LEAST_SPLIT_SPEEDUP = 12
 #: Each twin has two barriers, and PoCL's compile time grows steeply with their number.
 _LARGEST_EMULATED_HEAD = 32
+_WARP_LANES = 32
 #: The local memory in which the lanes of four emulated warps meet.
 _TWINS_BYTES = 10 << 10
 #: Bounds the memory that the sharers' sums take.
@@ -68,7 +70,8 @@ def plain(sizes: Sizes, capabilities: Capabilities) -> Schedules:
     """With FMA alone."""
     is_narrow = max(sizes.key_size, sizes.value_size) <= _LARGEST_JOINT_HEAD
     if capabilities.parallel_groups:
-        return Schedules(FmaSchedule(), FmaSchedule(), FmaSchedule(), is_narrow)
+        by_fma = FmaSchedule(group_size(capabilities))
+        return Schedules(by_fma, by_fma, by_fma, is_narrow)
     has_room = is_narrow or capabilities.private_bytes >= 1 << 20
     # AVX-512 has 32 vector registers, and narrower units have 16.
     vectors = 4 if capabilities.vector_bytes == 64 and has_room else 2
@@ -148,7 +151,8 @@ def on_matrix_units(sizes: Sizes, dtype: DType, capabilities: Capabilities) -> S
     )
     if not is_worthwhile or MATRIX_ATTENTION in capabilities.turned_off:
         return None
-    for instruction in _INSTRUCTIONS:
+    most_warps = group_size(capabilities) // _WARP_LANES
+    for instruction in (each for each in _INSTRUCTIONS if each.fewest_warps <= most_warps):
         atom = instruction.atom(operand, emulated)
         shapes = [each for (count, largest), each in instruction.shapes.items() if count == pieces and size <= largest]
         if shapes and atom.name in capabilities.instructions and all(map(atom.reads_lines_of, head_sizes)):
@@ -159,7 +163,7 @@ def on_matrix_units(sizes: Sizes, dtype: DType, capabilities: Capabilities) -> S
     room, fewest_warps = capabilities.local_bytes - emulated * _TWINS_BYTES, instruction.fewest_warps
 
     def fitted(shape: _Shape, held: tuple[int, ...]) -> MatrixSchedule | None:
-        full = instruction.schedule(*common, *shape._replace(warps=max(shape.warps, fewest_warps)))
+        full = instruction.schedule(*common, *shape._replace(warps=min(max(shape.warps, fewest_warps), most_warps)))
         small = replace(full, chunk=16, stage_rows=16, stages=2)
         candidates = full, replace(full, stage_rows=full.chunk, stages=2), small, replace(small, warps=fewest_warps)
         return next((each for each in candidates if each.local_bytes(held) <= room), None)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Literal
 
 from anygpu.compiler.combines import MAXIMUM
+from anygpu.compiler.loop_settings import group_size
 from anygpu.families.dense.builder import Builder, Matrix
 from anygpu.families.dense.kernels import transfer
 from anygpu.families.dense.kernels.elements import absolute, power_of_two
@@ -38,7 +39,8 @@ def copy(
     across, down = -(-target.columns // side), -(-target.rows // side)
     if sizes.on_gpu:
         tiles, groups = (Divisor.of(across), Divisor.of(down)), target.batch * across * down
-        builder.launch(transfer.transfer_in_local_memory, job, tiles, groups=groups, size=256, writes=[target])
+        size = group_size(sizes.capabilities)
+        builder.launch(transfer.transfer_in_local_memory, job, tiles, groups=groups, size=size, writes=[target])
     else:
         cost = min(target.rows, side) * min(target.columns, side)
         kernel = transfer.transfer_in_registers

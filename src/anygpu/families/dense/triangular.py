@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from anygpu.compiler.loop_settings import group_size
 from anygpu.families.dense.block_products import subtract_product
 from anygpu.families.dense.builder import Builder, Matrix
 from anygpu.families.dense.kernels import triangular
 from anygpu.families.dense.kernels.team import Team
-from anygpu.families.dense.kernels.triangular import REGISTERS, SIDE, Diagonal, System
+from anygpu.families.dense.kernels.triangular import REGISTERS, SIDE_LANES, Diagonal, System
 from anygpu.families.dense.settings import CPU_GRAIN
 from anygpu.lang.arguments import Divisor, Parameter
 
@@ -19,7 +20,7 @@ def halved(size: int, unit: int) -> int:
 def _substitute(builder: Builder, triangle: Matrix, diagonal: Matrix, role: Diagonal, sides: Matrix) -> None:
     sizes = builder.sizes
     if sizes.on_gpu:
-        share = SIDE
+        share = group_size(sizes.capabilities) // SIDE_LANES
     else:
         lanes, busy = REGISTERS // sizes.parts * sizes.lone.width, sizes.capabilities.compute_units
         wanted = min(-(-busy // sides.batch), 1 + sides.rows**2 * sides.columns // (16 * CPU_GRAIN))
@@ -30,7 +31,7 @@ def _substitute(builder: Builder, triangle: Matrix, diagonal: Matrix, role: Diag
     groups = sides.batch * shares
     if sizes.on_gpu:
         kernel = triangular.substitute_in_local_memory
-        builder.launch(kernel, system, sizes.triangle, groups=groups, size=SIDE * SIDE, writes=[sides])
+        builder.launch(kernel, system, sizes.triangle, groups=groups, size=share * SIDE_LANES, writes=[sides])
     else:
         arguments = system, sizes.triangle, sizes.lone
         builder.launch(triangular.substitute_in_registers, *arguments, groups=groups, size=1, writes=[sides])

@@ -10,9 +10,8 @@ from anygpu.compiler.expressions import Apply, Combine, Expr, Reduce, cast, mask
 from anygpu.compiler.graph import Node
 from anygpu.compiler.index import Affine, Index, dense_strides, in_memory_order, index_of, variables
 from anygpu.compiler.instructions import index_type
-from anygpu.compiler.loop_settings import GROUP_SIZE, LONGEST_CHAIN
+from anygpu.compiler.loop_settings import LONGEST_CHAIN, group_size
 from anygpu.compiler.steps import Loop, Store
-from anygpu.families.items import TILE
 from anygpu.families.launching import launch, tiling
 from anygpu.families.scan.kernel import OWN_BITS, scan_tiles
 from anygpu.lang.capabilities import Capabilities
@@ -21,7 +20,7 @@ from anygpu.lang.values import Value, call, where
 
 def _block_length(rows: int, length: int, capabilities: Capabilities) -> int:
     """The elements that one work-item totals in a row."""
-    if capabilities.parallel_groups and rows < capabilities.compute_units * GROUP_SIZE:
+    if capabilities.parallel_groups and rows < capabilities.compute_units * group_size(capabilities):
         return length if length <= 256 else 64
     return length if length <= LONGEST_CHAIN else 1024
 
@@ -37,7 +36,8 @@ def scan(combine: Combine, node: Node, dim: int) -> Node:
         return graph.cast(node, dtype)
     # Work-items that each walk along a contiguous row of their own would share no access to memory.
     in_tiles = graph.capabilities.parallel_groups and math.prod(node.shape[dim + 1 :]) == 1 and length > 1 << OWN_BITS
-    block = min(length, TILE) if in_tiles else _block_length(node.size // length, length, graph.capabilities)
+    tile = group_size(graph.capabilities) << OWN_BITS
+    block = min(length, tile) if in_tiles else _block_length(node.size // length, length, graph.capabilities)
     shape = (*node.shape[:dim], -(-length // block), block, *node.shape[dim + 1 :])
 
     def or_identity(source: Node, index: Index) -> Expr:
@@ -50,7 +50,7 @@ def scan(combine: Combine, node: Node, dim: int) -> Node:
     blocks = Node(graph, shape, dtype, lambda index: or_identity(node, unblocked(index)), [node])
     totals = scan(combine, graph.reduce(combine, blocks, [dim + 1], keepdim=False), dim) if block < length else None
     if in_tiles:
-        result, (tiles, groups) = graph.empty(node.shape, dtype), tiling(node.size // length, length)
+        result, (tiles, groups) = graph.empty(node.shape, dtype), tiling(node.size // length, length, tile)
         launch(scan_tiles, (*combine, node, totals, result, tiles), [result], groups)
         return result
     loop_variables = variables(shape)

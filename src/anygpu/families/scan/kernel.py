@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable
 
-from anygpu.families.items import TILE, Tiling
+from anygpu.families.items import Tiling
 from anygpu.lang.control import barrier, group_size, loop, thread_id, when
 from anygpu.lang.dtypes import Number, int32
 from anygpu.lang.memory import Pointer, array
@@ -29,10 +29,10 @@ def scan_tiles(
     tiling: Tiling,
 ) -> None:
     """Makes one tile's running totals. Where rows have several runs, `carried` holds those of the whole runs."""
-    dtype, thread, size = result.dtype, thread_id(), group_size()
-    cells, totals = array("local", dtype, TILE + TILE // 32, "cells"), array("local", dtype, 2 * size, "totals")
+    dtype, thread, size, tile = result.dtype, thread_id(), group_size(), len(tiling.slots)
+    cells, totals = array("local", dtype, tile + tile // 32, "cells"), array("local", dtype, 2 * size, "totals")
     nothing, locate = literal(identity(dtype), dtype), tiling.locator()
-    for slot in (thread + start for start in range(0, TILE, size)):
+    for slot in (thread + start for start in range(0, tile, size)):
         address, exists = locate(slot)
         cells[_cell(slot)] = where(exists, x.load(address, valid=exists), nothing)
     barrier()
@@ -55,7 +55,7 @@ def scan_tiles(
     for cell, total in zip(own, running, strict=True):
         cells[cell] = combine(before, total)
     barrier()
-    for slot in (thread + start for start in range(0, TILE, size)):
+    for slot in (thread + start for start in range(0, tile, size)):
         address, exists = locate(slot)
         with when(exists):
             result[address] = cells[_cell(slot)]

@@ -20,7 +20,7 @@ from anygpu.compiler.index import (
     volume,
 )
 from anygpu.compiler.instructions import index_type
-from anygpu.compiler.loop_settings import GROUP_SIZE
+from anygpu.compiler.loop_settings import group_size
 from anygpu.compiler.steps import Loop, Step, Store
 from anygpu.families.launching import flattened, permuted
 from anygpu.families.scatter.lines import SHARED_LINE, combine_lines
@@ -67,7 +67,7 @@ def _goes_by_lines(rows: int, entries: int, line: int, capabilities: Capabilitie
     """Whether a scatter that combines takes `combine_lines`. Otherwise each row visits its entries in order."""
     if not capabilities.parallel_groups:
         return line >= SHARED_LINE
-    return entries > 16 and rows < capabilities.compute_units * GROUP_SIZE * 4
+    return entries > 16 and rows < capabilities.compute_units * group_size(capabilities) * 4
 
 
 def _line_dims(loop_variables: Sequence[Var], address: Affine, mask: Expr | None, on_gpu: bool) -> list[int]:

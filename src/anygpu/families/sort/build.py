@@ -8,7 +8,6 @@ from anygpu.compiler.combines import MINIMUM
 from anygpu.compiler.expressions import Apply, Constant, Position, cast
 from anygpu.compiler.graph import Node
 from anygpu.compiler.index import Affine
-from anygpu.families.items import TILE
 from anygpu.families.launching import flattened, for_each, lanes, launch, tiling
 from anygpu.families.sort import kernel
 from anygpu.lang.dtypes import DType, int32, uint32, uint64
@@ -41,7 +40,7 @@ def sorted_entries(keys: Node) -> kernel.Entries:
         return source
     nodes, target = new_entries()
     if graph.capabilities.parallel_groups or length <= _LONGEST_NETWORK:
-        (tiles, groups), run, share = tiling(rows, length), TILE, _MERGE_SHARE
+        (tiles, groups), run, share = tiling(rows, length, kernel.TILE), kernel.TILE, _MERGE_SHARE
         launch(kernel.by_network, (source, target, tiles), nodes, groups)
     else:
         cores_per_row = max(graph.capabilities.compute_units // max(rows, 1), 1)

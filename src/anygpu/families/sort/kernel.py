@@ -8,13 +8,15 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from anygpu.families.items import TILE, Lanes, Tiling, bisect
+from anygpu.families.items import Lanes, Tiling, bisect
 from anygpu.lang.control import Variable, barrier, group_size, loop, thread_id, when
 from anygpu.lang.dtypes import bool_, int32, uint32, uint64
 from anygpu.lang.memory import Pointer, array
 from anygpu.lang.values import Int, Value, as_value, literal, maximum, minimum, where
 
 _BUCKETS = 256
+#: The entries that a workgroup sorts in local memory. With 64-bit keys, they fill 24 KB.
+TILE = 2048
 
 Entry = tuple[Value, ...]
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from anygpu.compiler.index import ceil_div
-from anygpu.compiler.loop_settings import GROUP_SIZE
+from anygpu.compiler.loop_settings import FULL_GROUP_SIZE, group_size
 from anygpu.families.sparse import kernel as sparse
 from anygpu.families.sparse.kernel import Product, Samples
 from anygpu.lang.arguments import Buffer, Parameter
@@ -60,8 +60,10 @@ def product_call(
         held = ceil_div(vectors, ceil_div(vectors, _CPU_VECTORS))
         span = None if held == vectors else held * lanes
         return KernelCall(sparse.sparse_rows, (general, shares, lanes, held, span, 1), share_count, 1)
-    if vectors == 1 and sparse.staged_length(_STAGED_ENTRIES) * width * element_bytes <= capabilities.local_bytes:
-        return KernelCall(sparse.sparse_staged, (product, shares, _STAGED_ENTRIES), share_count, GROUP_SIZE)
+    has_room = sparse.staged_length(_STAGED_ENTRIES) * width * element_bytes <= capabilities.local_bytes
+    # A pattern keeps its shares for every plan, and the registers of a smaller workgroup would not hold one.
+    if vectors == 1 and has_room and group_size(capabilities) == FULL_GROUP_SIZE:
+        return KernelCall(sparse.sparse_staged, (product, shares, _STAGED_ENTRIES), share_count, FULL_GROUP_SIZE)
     team_bits = (min(vectors, _WIDEST_TEAM) - 1).bit_length()
     groups = ceil_div(piece_count, _TEAMS_GROUP_SIZE >> team_bits)
     arguments = general, Parameter(piece_count), Parameter(groups), Parameter(team_bits), lanes
@@ -81,8 +83,8 @@ def samples_call(
     lanes = _lanes(depth, result.dtype.size, capabilities)
     vectors = ceil_div(depth, lanes)
     if capabilities.parallel_groups:
-        team = 8 if vectors > 4 else 2
-        return KernelCall(sparse.sampled_teams, (samples, team, lanes), ceil_div(count, GROUP_SIZE), GROUP_SIZE)
+        team, size = 8 if vectors > 4 else 2, group_size(capabilities)
+        return KernelCall(sparse.sampled_teams, (samples, team, lanes), ceil_div(count, size), size)
     share = min(count, ceil_div(share_cost(count * vectors, capabilities), vectors))
     arguments = samples, Parameter(share), lanes, vectors if vectors <= _CPU_VECTORS else None
     return KernelCall(sparse.sampled_entries, arguments, ceil_div(count, share), 1)

@@ -22,21 +22,34 @@ from anygpu.lang.values import Int, Value, as_value, call, lane_numbers, vector
 from anygpu.lang.view import Span
 
 _WIDTH = 4
-#: Sixteen work-items across the owned rows by sixteen down the other side; 32 neighbours read few distinct vectors.
-_LANES = Layout(lanes=(Digit(8, columns=1), Digit(4, rows=1), Digit(2, columns=8), Digit(4, rows=4)))
+#: The work-items that share an owned row.
 _SIDE = 16
-_ROWS = _SIDE * _WIDTH
+_CHUNK = _SIDE * _WIDTH
 #: What the weights leave of 32 KB, in numbers, to a power of two.
 _SLICE_ELEMENTS = 2048
 
 
 @dataclass(frozen=True)
 class FmaSchedule:
-    group_size = _LANES.lane_count
-    rows = chunk = _ROWS
+    """A smaller workgroup owns fewer rows. Each work-item holds as many sums, and adds them up in the same order."""
+
+    group_size: int
+    chunk = _CHUNK
+
+    @property
+    def rows(self) -> int:
+        return self.group_size // _SIDE * _WIDTH
+
+    @property
+    def lanes(self) -> Layout:
+        """Across the owned rows, and down the other side. Any 32 neighbours read few distinct vectors."""
+        across = self.group_size // _SIDE
+        near = min(across, 8)
+        digits = Digit(near, columns=1), Digit(4, rows=1), Digit(across // near, columns=near), Digit(4, rows=4)
+        return Layout(lanes=digits)
 
     def block(self, first_row: Value) -> _Block:
-        return _Block(first_row)
+        return _Block(self, first_row)
 
 
 class _Rows(NamedTuple):
@@ -49,17 +62,17 @@ class _Rows(NamedTuple):
 class _Sheet(RegisterSheet):
     """Computed as its transpose, which turns the atom's vectors down the owned rows."""
 
-    def __init__(self, columns: int, depth: int) -> None:
+    def __init__(self, lanes: Layout, columns: int, depth: int) -> None:
         self.run = math.gcd(columns // _SIDE, _WIDTH)
-        grid = Layout(_LANES.lanes, (Digit(columns // _SIDE // self.run, rows=_SIDE),))
+        grid = Layout(lanes.lanes, (Digit(columns // _SIDE // self.run, rows=_SIDE),))
         self.transpose = RegisterTile(fma(float32, self.run, _WIDTH), grid, float32, unroll=depth)
         super().__init__(self.transpose.layout.transposed(), self.transpose.registers)
 
 
 class _Block:
-    def __init__(self, first_row: Value) -> None:
-        self._first_row = first_row
-        self._member, across = _LANES.lane_offset(thread_id())
+    def __init__(self, schedule: FmaSchedule, first_row: Value) -> None:
+        self._first_row, self._height, self._lanes = first_row, schedule.rows, schedule.lanes
+        self._member, across = self._lanes.lane_offset(thread_id())
         self._lane_row = across * _WIDTH
         self.rows = [first_row + self._lane_row + lane_numbers(_WIDTH)]
 
@@ -67,12 +80,15 @@ class _Block:
         return _Rows(matrix, self._first_row)
 
     def stream(self, span: Span, *matrices: Matrix) -> Iterator[tuple[Value, list[_Rows]]]:
-        for start in loop(*span, _ROWS, name="start"):
+        for start in loop(*span, _CHUNK, name="start"):
             yield start, [_Rows(matrix, start) for matrix in matrices]
 
     def dots(self, held: _Rows, chunk: _Rows) -> _Sheet:
-        sheet, staging = _Sheet(_ROWS, SIZE_MULTIPLE), Staging(_ROWS, SIZE_MULTIPLE, float32, row_major=False)
-        copiers = [ViewCopier(rows.matrix.view(), rows.first, staging) for rows in (chunk, held)]
+        sheet = _Sheet(self._lanes, _CHUNK, SIZE_MULTIPLE)
+        copiers = [
+            ViewCopier(rows.matrix.view(), rows.first, Staging(count, SIZE_MULTIPLE, float32, row_major=False))
+            for rows, count in ((chunk, _CHUNK), (held, self._height))
+        ]
         along = Span(as_value(0), as_value(held.matrix.size))
         for _, (other, own) in buffered_stream(copiers, along, SIZE_MULTIPLE):
             sheet.transpose.add_product(other, own)
@@ -82,24 +98,25 @@ class _Block:
         """Products finish at once."""
 
     def zeros(self, size: int) -> _Sheet:
-        return _Sheet(size, depth=8)
+        return _Sheet(self._lanes, size, depth=8)
 
     def add_product(self, sums: _Sheet, weights: _Sheet, chunk: _Rows) -> None:
         matrix = chunk.matrix
-        depth = min(_ROWS, 1 << (_SLICE_ELEMENTS // matrix.size).bit_length() - 1)
+        depth = min(_CHUNK, 1 << (_SLICE_ELEMENTS // matrix.size).bit_length() - 1)
         copier = RowCopier(matrix, Staging(depth, matrix.size, float32, row_major=True))
-        own = Staging(_ROWS, _ROWS, float32, row_major=False).tile_at(copier.staging.byte_count)
+        own = Staging(self._height, _CHUNK, float32, row_major=False).tile_at(copier.staging.byte_count)
         for cell in weights.cells():
             own.store(self._lane_row, cell.column, weights[cell], weights.layout)
         # The stream's barriers cover the weights too.
-        for first, (other,) in unbuffered_stream(copier, chunk.first, _ROWS):
+        for first, (other,) in unbuffered_stream(copier, chunk.first, _CHUNK):
             sums.transpose.add_product(other.transposed(depth), own.at(0, first))
 
     def row_of(self, chunk: _Rows, row: Int) -> Value:
         return chunk.matrix.load(chunk.first + row, 0, chunk.matrix.size)
 
     def across(self, parts: list[Value], combine: Combine) -> list[Value]:
-        meeting = Tile(scratch(STAGES, float32, _SIDE * _ROWS), _SIDE, _ROWS, row_major=False).at(self._lane_row, 0)
+        cells = scratch(STAGES, float32, _SIDE * self._height)
+        meeting = Tile(cells, _SIDE, self._height, row_major=False).at(self._lane_row, 0)
         meeting.pointer.store(meeting.index(0, self._member), parts[0], aligned=True)
         barrier()
         found = [meeting.pointer.load(meeting.index(0, member), _WIDTH, aligned=True) for member in range(_SIDE)]

@@ -14,11 +14,11 @@ from anygpu.families.dense.kernels.matrices import Matrices, Rows
 from anygpu.families.dense.kernels.team import Team
 from anygpu.families.dense.kernels.transfer import move_tile
 from anygpu.lang.arguments import Divisor
-from anygpu.lang.control import Variable, barrier, group_id, loop, thread_id, when
+from anygpu.lang.control import Variable, barrier, group_id, group_size, loop, thread_id, when
 from anygpu.lang.values import Value, as_value, call, minimum, where
 
-#: A GPU's workgroup is a square of this many right-hand sides by this many rows.
-SIDE = 16
+#: On a GPU, this many work-items share the rows of one right-hand side.
+SIDE_LANES = 16
 #: A CPU keeps this many vector registers of right-hand sides.
 REGISTERS = 8
 
@@ -63,19 +63,20 @@ class System(NamedTuple):
 
 def substitute_in_local_memory(system: System, most_rows: int) -> None:
     own = system.own_share()
-    size, side, lane = own.size, thread_id() // SIDE, thread_id() % SIDE
+    size, side, lane = own.size, thread_id() // SIDE_LANES, thread_id() % SIDE_LANES
+    sides = group_size() // SIDE_LANES
     triangle = own.sides.scratch("local", most_rows + 1, most_rows)
-    x = own.sides.scratch("local", most_rows + SIDE, SIDE).at(0, side)
-    for i in loop(lane, size, SIDE):
+    x = own.sides.scratch("local", most_rows + SIDE_LANES, sides).at(0, side)
+    for i in loop(lane, size, SIDE_LANES):
         x.store(i, 0, own.sides.load(i, minimum(side, own.side_count - 1)))
-        for j in loop(side, i, SIDE):
+        for j in loop(side, i, sides):
             triangle.store(i, j, own.triangle.load(i, j))
         with when(side.equals(0)):
             triangle.store(i, i, own.diagonal_at(i))
     barrier(orders_global=True)
     for k in loop(0, size, name="k", never_empty=True):
         solved = own.finish(Running(x.load(k)), triangle.load(k, k))
-        for i in loop(k + 1 + lane, size, SIDE):
+        for i in loop(k + 1 + lane, size, SIDE_LANES):
             x.store(i, 0, x.load(i).minus_product(triangle.load(i, k), solved))
         with when(lane.equals(0) & (side < own.side_count)):
             own.sides.store(k, side, solved)

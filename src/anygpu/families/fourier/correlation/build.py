@@ -25,8 +25,8 @@ def reviewed(signal: Node, taps: Node, estimates: Node, limits: Node, peaks: Nod
         return [*extents[:-1], -(-extents[-1] // piece)]
 
     tiles = in_pieces(result.shape[:3], tile.channels) + in_pieces(sizes.results, tile.places)
-    count = math.prod(tiles)
-    share = settings.TEAMS if on_gpu else -(-count // (16 * graph.capabilities.compute_units))
+    count, teams = math.prod(tiles), settings.review_teams(tile, graph.capabilities)
+    share = teams if on_gpu else -(-count // (16 * graph.capabilities.compute_units))
     along = zip(sizes.results, sizes.taps, sizes.pitches, sizes.padding, sizes.signal, strict=True)
     problem = Correlation(  # type: ignore[misc]
         *map(buffer_of, (signal, taps, estimates, limits, peaks, result)),  # type: ignore[arg-type]
@@ -42,6 +42,6 @@ def reviewed(signal: Node, taps: Node, estimates: Node, limits: Node, peaks: Nod
         tiles=Axis.of(tiles),
         share=Parameter(share, name="share"),
     )
-    call = KernelCall(review, (problem, tile), -(-count // share), settings.TEAMS * tile.team_size if on_gpu else 1)
+    call = KernelCall(review, (problem, tile), -(-count // share), teams * tile.team_size)
     graph.add(Handwritten(call, (graph.realize(result).storage,)))
     return result

@@ -11,8 +11,8 @@ from anygpu.lang.capabilities import Capabilities
 from anygpu.lang.dtypes import DType, float32, int32
 from anygpu.runtime.findings import SPECTRAL_CONVOLUTION
 
-#: The teams in a GPU's workgroup.
-TEAMS = 4
+#: The most teams in a GPU's workgroup.
+_MOST_TEAMS = 4
 #: With fewer taps or results in a channel, no transform pays.
 _FEWEST_TAPS = 64
 #: The estimates are rough, and a direct sum is never slowed by its data.
@@ -83,6 +83,11 @@ def review_tile(sizes: Sizes, dtype: DType, capabilities: Capabilities) -> Tile:
         return Tile(channels=4 if sizes.outputs >= 4 else 1, vectors=4, team_size=32, lanes=1)
     lanes = capabilities.vector_bytes // dtype.size
     return Tile(4, 2, 1, lanes) if sizes.outputs >= 4 else Tile(1, 4, 1, lanes)
+
+
+def review_teams(tile: Tile, capabilities: Capabilities) -> int:
+    """The teams in a workgroup."""
+    return min(_MOST_TEAMS, capabilities.group_size // tile.team_size) if capabilities.parallel_groups else 1
 
 
 def _direct_cost(sizes: Sizes, dtype: DType, capabilities: Capabilities) -> float:

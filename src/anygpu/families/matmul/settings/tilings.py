@@ -38,6 +38,13 @@ class Tiling(NamedTuple):
     depth: int
     stages: int = 2
 
+    def within(self, most_teams: int) -> Tiling:
+        """With the grid of teams halved, along its longer side, until there are few enough. The block shrinks too."""
+        down, across = self.teams
+        while down * across > most_teams:
+            down, across = (down // 2, across) if down >= across else (down, across // 2)
+        return self._replace(teams=(down, across))
+
 
 #: From the fastest on large problems to the finest. Of each tier, the first tiling that fits the device serves.
 Tiers = list[list[Tiling]]
@@ -54,6 +61,12 @@ class Unit(NamedTuple):
     def schedule(self, tiling: Tiling) -> GpuSchedule:
         grid = copies(tiling.teams, tiling.repeats, self.atom.c.lane_count)
         return GpuSchedule(self.atom, grid, tiling.depth, tiling.stages, self.copy)
+
+    def within(self, group_size: int) -> Unit:
+        """With no tiling of more work-items than this, which must be enough for one team."""
+        most_teams = group_size // self.atom.c.lane_count
+        *tiers, in_pieces = ([each.within(most_teams) for each in tier] for tier in (*self.tiers, self.in_pieces))
+        return self._replace(tiers=tiers, in_pieces=in_pieces)
 
 
 class _Instruction(NamedTuple):
@@ -136,14 +149,16 @@ def matrix_unit(dtype: DType, capabilities: Capabilities) -> Unit | None:
         if (
             dtype in instruction.dtypes
             and (atom := instruction.atom(dtype, emulated)).name in capabilities.instructions
+            and atom.c.lane_count <= capabilities.group_size
         ):
             copy = nvidia.AsyncCopy(emulated) if instruction.asynchronous else None
-            if not emulated:
-                return Unit(atom, instruction.tiers, copy, instruction.in_pieces)
-            # Each twin has two barriers, and PoCL's compile time grows steeply with their number.
-            tiny = Tiling((2, 2), (1, 2), 2 * atom.depth, 3 if copy else 2)
-            whole, pieces = instruction.emulated or (tiny, tiny)
-            return Unit(atom, [[whole]], copy, [pieces] if instruction.in_pieces else ())
+            tiers, in_pieces = instruction.tiers, instruction.in_pieces
+            if emulated:
+                # Each twin has two barriers, and PoCL's compile time grows steeply with their number.
+                tiny = Tiling((2, 2), (1, 2), 2 * atom.depth, 3 if copy else 2)
+                whole, pieces = instruction.emulated or (tiny, tiny)
+                tiers, in_pieces = [[whole]], [pieces] if in_pieces else ()
+            return Unit(atom, tiers, copy, in_pieces).within(capabilities.group_size)
     return None
 
 
@@ -165,7 +180,8 @@ def unit_for(dtype: DType, capabilities: Capabilities) -> Unit:
     # Only chips with NVIDIA's instructions are known to have the registers for it.
     roomy = _PLAIN_FLOAT32 if dtype is float32 and "ldmatrix" in capabilities.instructions else _PLAIN
     tiers = _PLAIN_IN_FEW_REGISTERS if capabilities.few_registers else _PLAIN if capabilities.emulated else roomy
-    return matrix_unit(dtype, capabilities) or Unit(fma(dtype.computed_as, width, width), tiers)
+    plain = Unit(fma(dtype.computed_as, width, width), tiers)
+    return matrix_unit(dtype, capabilities) or plain.within(capabilities.group_size)
 
 
 def cpu_schedule(dtype: DType, capabilities: Capabilities) -> CpuSchedule:
