@@ -143,6 +143,7 @@ RESULTS = {
     "ctc": lambda: (ctc, randn(90, 2, 9).log_softmax(2), torch.randint(1, 9, (2, 40))),
     "dense": lambda: (torch.linalg.solve, randn(75, 75) / 9 + 3 * torch.eye(75), randn(75, 7)),
     "fourier": lambda: (lambda z: torch.fft.fft(z, norm="ortho"), randn(3, 2048, dtype=torch.cfloat)),
+    "correlation": lambda: (functional.conv1d, randn(1, 1, 1 << 16), randn(1, 1, 2048) / 512),
     "matmul": lambda: (lambda a, b, c: (a @ b, a[:20] @ c.T), whole(250, 72), whole(72, 248), whole(24, 72)),
 }
 

@@ -88,6 +88,7 @@ def check_attention(dtype, size, tolerance, factor=1):
     ("profile", "checks"),
     [
         ("minimal", "check_attention(torch.float32, 48, 1e-4)"),
+        ("adreno", "check_attention(torch.float32, 48, 1e-4)"),
         ("hopper", "check_attention(torch.float16, 32, 1e-2)"),
         ("ampere", "check_attention(torch.float16, 32, 1e-2)"),
         ("ampere", "check_attention(torch.float32, 16, 1e-5); check_attention(torch.float32, 16, 1e-5, 2.0**-118)"),
