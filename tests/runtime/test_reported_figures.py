@@ -20,6 +20,7 @@ from anygpu.lang import dtypes
 from anygpu.lang.arguments import Buffer
 from anygpu.lang.kernel import KernelCall
 from anygpu.runtime import discovery, drivers, watchdog
+from anygpu.runtime.allocator import Allocator, OutOfDeviceMemory
 from anygpu.runtime.launch import BoundCalls
 from anygpu.runtime.opencl import driver, properties
 from anygpu.runtime.profiling import Work
@@ -142,6 +143,21 @@ M1 = reported(
     global_mem_size=10922 * MIB,
     max_parameter_size=4096,
 )
+# Name, units, workgroup and both sizes: spacemeshos/post-rs#192. The chip is of generation 8.6.
+RTX_3050 = reported(
+    "NVIDIA GeForce RTX 3050 Laptop GPU",
+    "NVIDIA CUDA",
+    "NVIDIA Corporation",
+    0x10DE,
+    max_compute_units=16,
+    max_work_group_size=1024,
+    global_mem_size=4095 * MIB,
+    max_mem_alloc_size=1023 * MIB,
+    extensions="cl_nv_device_attribute_query",
+    compute_capability_major_nv=8,
+    compute_capability_minor_nv=6,
+    kernel_exec_timeout_nv=True,
+)
 DEVICES = {"A770": A770, "B580": B580, "Iris": IRIS, "On12": IRIS_ON_12, "7900": RX_7900, "780M": RADEON_780M, "M1": M1}
 
 
@@ -231,6 +247,21 @@ def test_a_limit_on_buffers_is_lifted_only_with_both_the_flag_and_the_option(nam
     lifted = limits(device).buffer_bytes > device.max_mem_alloc_size
     assert lifted == ("-cl-intel-greater-than-4GB-buffer-required" in opened._options) == (device is A770)
     assert opened.create_queue() == (1 << 23 if lifted else 0)
+
+
+def test_nvidia_is_asked_for_more_than_its_quarter_and_a_refusal_is_a_shortage():
+    asked = []
+
+    def create_buffer(size):
+        asked.append(size)
+        if size > 3000 * MIB:
+            raise MemoryError
+
+    allocator = Allocator(create_buffer, limits(RTX_3050).buffer_bytes, limits(RTX_3050).memory_bytes)
+    with pytest.raises(OutOfDeviceMemory):
+        allocator.allocate(3500 * MIB)
+    allocator.allocate(2500 * MIB)
+    assert {size // MIB for size in asked} == {3500, 2500}
 
 
 def test_a_launch_for_many_tensors_keeps_to_metals_31_buffers():

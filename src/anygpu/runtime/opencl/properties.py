@@ -84,6 +84,13 @@ def _memory_bytes(device: cl.Device, kind: Kind) -> int:
     return device.global_mem_size
 
 
+def _buffer_bytes(device: cl.Device, memory_bytes: int) -> int:
+    """The largest buffer to ask for. If the driver refuses one after all, that counts as running out of memory."""
+    # NVIDIA's driver reports a quarter of its memory, and serves more (spacemeshos/post-rs#192).
+    is_lifted = "cl_nv_device_attribute_query" in device.extensions or intel.needs_large_buffers(device)
+    return memory_bytes if is_lifted else device.max_mem_alloc_size
+
+
 def _capabilities(device: cl.Device, kind: Kind) -> Capabilities:
     extensions = device.extensions.split()
     instructions, chip = builtin_instructions(device), device.name.partition(":")[0]
@@ -110,7 +117,7 @@ def _capabilities(device: cl.Device, kind: Kind) -> Capabilities:
         private_bytes=stack_bytes if kind == "CPU" else Capabilities.private_bytes,
         argument_bytes=device.max_parameter_size,
         most_buffers=_APPLE_BUFFERS if is_apples else None,
-        buffer_bytes=memory_bytes if intel.needs_large_buffers(device) else device.max_mem_alloc_size,
+        buffer_bytes=_buffer_bytes(device, memory_bytes),
         memory_bytes=memory_bytes,
         float64="cl_khr_fp64" in extensions,
         flushes_subnormals=not device.single_fp_config & cl.device_fp_config.DENORM,
