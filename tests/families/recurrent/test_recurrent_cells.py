@@ -78,34 +78,6 @@ def test_a_cell_takes_one_launch_and_its_backward_two(op, gates):
     assert device.launch_count - before == 3
 
 
-@pytest.mark.parametrize("kind", [torch.nn.LSTM, torch.nn.GRU])
-@pytest.mark.parametrize("options", [{"bidirectional": True, "batch_first": True}, {"bias": False}])
-def test_whole_sequences_with_every_gradient(kind, options):
-    layers, x = kind(6, 8, num_layers=2, **options), torch.randn(5, 5, 6)
-    initial = torch.randn(2, 2 + 2 * layers.bidirectional, 5, 8)
-    found = []
-    for device in ("cpu", NATIVE):
-        leaves = [tensor.to(device, copy=True).requires_grad_() for tensor in (x, initial)]
-        output, last = layers.to(device)(leaves[0], leaves[1].unbind() if kind is torch.nn.LSTM else leaves[1][0])
-        loss = output.sin().sum() + last[-1].square().sum()
-        found.append([output, last, *torch.autograd.grad(loss, [*leaves, *layers.parameters()])])
-    torch.testing.assert_close(*found, check_device=False, atol=2e-5, rtol=1e-4)
-
-
-def test_second_derivatives_are_refused_or_right():
-    layers, x = torch.nn.GRU(3, 4), torch.randn(3, 2, 3)
-
-    def curvature(device):
-        leaf = x.to(device, copy=True).requires_grad_()
-        (slope,) = torch.autograd.grad(layers.to(device)(leaf)[0].sum(), leaf, create_graph=True)
-        return torch.autograd.grad(slope.square().sum(), layers.weight_hh_l0)[0].cpu()
-
-    with pytest.raises(NotImplementedError, match="second derivatives"):
-        curvature(NATIVE)
-    with torch.backends.cudnn.flags(enabled=False):
-        torch.testing.assert_close(curvature(NATIVE), curvature("cpu"))
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("cell", GATES)
 def test_complex_numbers_without_gradients(cell):

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import torch
 
 from anygpu.backend import fallback, variants
-from anygpu.backend.library import KERNELS, KEY, NAME, aten, is_ours
+from anygpu.backend.library import KERNELS, KEY, NAME, aten, is_ours, kernel
 from anygpu.backend.private import dispatcher
 from anygpu.backend.private.dispatcher import Operator, tree_leaves
 
@@ -25,8 +25,6 @@ _REFUSED = """
     fbgemm_linear_int8_weight fbgemm_linear_int8_weight_fp32_activation
     _wrapped_linear_prepack _wrapped_quantized_linear_prepacked mkldnn_convolution _nnpack_spatial_convolution
 """
-#: Their second argument holds sizes, and is all that they read.
-_WITH_SIZES = [aten._reshape_from_tensor.default, aten.lstm.data, aten.gru.data, aten.rnn_tanh.data, aten.rnn_relu.data]
 
 
 def _on_the_cpu(op: Operator, *args: Any, **kwargs: Any) -> Any:
@@ -38,10 +36,11 @@ def _refuse(op: Operator, *args: Any, **kwargs: Any) -> NoReturn:
     raise NotImplementedError(f"{op.name()} takes only CPU tensors, but got one on {NAME}; move it with .cpu()")
 
 
-def _with_sizes_on_the_cpu(op: Operator, first: torch.Tensor, sizes: torch.Tensor, *rest: Any) -> Any:
-    parts = dispatcher.composite(op)
+@kernel(aten._reshape_from_tensor.default, keys=(KEY, "Autograd" + KEY))
+def _reshape_from_tensor(tensor: torch.Tensor, sizes: torch.Tensor) -> Any:
+    parts = dispatcher.composite(aten._reshape_from_tensor.default)
     assert parts is not None
-    return parts(first, sizes.cpu(), *rest)
+    return parts(tensor, sizes.cpu())
 
 
 def _range(start: Any, end: Any, *, out: torch.Tensor) -> torch.Tensor:
@@ -52,6 +51,4 @@ for _names, _serve in ((_ON_THE_CPU, _on_the_cpu), (_REFUSED, _refuse)):
     # Releases of PyTorch differ in which they have.
     for _name in filter(functools.partial(hasattr, aten), _names.split()):
         KERNELS.update({(op, KEY): functools.partial(_serve, op) for op in variants.overloads(getattr(aten, _name))})
-for _op in _WITH_SIZES:
-    KERNELS.update({(_op, key): functools.partial(_with_sizes_on_the_cpu, _op) for key in (KEY, "Autograd" + KEY)})
 KERNELS[aten.range.out_, KEY] = _range

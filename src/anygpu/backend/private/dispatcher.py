@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -21,6 +21,8 @@ _CONTAINERS = tuple, list, dict
 _Key = torch._C.DispatchKey
 _KeySet = torch._C.DispatchKeySet
 _CPU = _KeySet(_Key.CPU)
+_PLAIN = _KeySet(_Key.PrivateUse1).add(_Key.ADInplaceOrView).add(_Key.AutogradPrivateUse1)
+_PLAIN_BITS = _PLAIN.add(_Key.AutocastPrivateUse1).raw_repr()
 _ALIASES = _Key.CompositeExplicitAutograd, _Key.CompositeExplicitAutogradNonFunctional, _Key.CompositeImplicitAutograd
 
 
@@ -142,6 +144,13 @@ def version(tensor: torch.Tensor) -> int:
 def is_transformed() -> bool:
     """Whether `torch.func` or forward-mode AD is at work. Gradients that `torch.library` registers serve neither."""
     return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
+def are_plain(tensors: Iterable[torch.Tensor]) -> bool:
+    """Whether these are the device's, and no mode, transform, subclass or lazy flag would see operators on them."""
+    if is_transformed() or torch._C._len_torch_dispatch_stack():
+        return False
+    return not any(torch._C._dispatch_keys(tensor).raw_repr() & ~_PLAIN_BITS for tensor in tensors)
 
 
 def float32_precision() -> Any:

@@ -1,1 +1,1 @@
-"""The LSTM and GRU cells."""
+"""LSTMs, GRUs and plain RNNs: single cells, and layers over whole sequences."""

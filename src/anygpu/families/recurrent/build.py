@@ -6,26 +6,41 @@ workspace. Half precision is computed as float32, in which states are also retur
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from anygpu.compiler.combines import SUM
 from anygpu.compiler.graph import Node
 from anygpu.families.recurrent import cells
-from anygpu.families.recurrent.cells import Cell, Term
+from anygpu.families.recurrent.cells import Cell
 from anygpu.lang.dtypes import DType
+from anygpu.lang.values import Value
 
 
-def _gates(count: int, joined: Node, bias: Node | None = None) -> list[Term]:
-    whole = (Term(joined) + Term(bias)).node if bias else joined
+@dataclass
+class _NodeTerm(cells.Term):
+    """A node as a term. Operands of different precision meet in the higher one, and at least in float32."""
+
+    node: Node
+
+    def map(self, function: Callable[..., Value], *others: _NodeTerm, cost: int = 1) -> _NodeTerm:
+        graph, nodes = self.node.graph, [each.node for each in (self, *others)]
+        dtype = max((node.dtype.computed_as for node in nodes), key=operator.attrgetter("size"))
+        return _NodeTerm(graph.map(function, dtype, *(graph.cast(node, dtype) for node in nodes), cost=cost))
+
+
+def _gates(count: int, joined: Node, bias: Node | None = None) -> list[_NodeTerm]:
+    whole = (_NodeTerm(joined) + _NodeTerm(bias)).node if bias else joined
     batch, size = joined.shape[0], joined.shape[1] // count
 
-    def gate(number: int) -> Term:
-        return Term(whole.graph.reindex(whole, (batch, size), lambda index: (index[0], index[1] + number * size)))
+    def gate(number: int) -> _NodeTerm:
+        return _NodeTerm(whole.graph.reindex(whole, (batch, size), lambda index: (index[0], index[1] + number * size)))
 
     return [*map(gate, range(count))]
 
 
-def _joined(parts: Sequence[Term], dtype: DType) -> Node:
+def _joined(parts: Sequence[_NodeTerm], dtype: DType) -> Node:
     graph, (batch, size) = parts[0].node.graph, parts[0].node.shape
     result = graph.empty((batch, len(parts) * size), dtype)
     for number, part in enumerate(parts):
@@ -47,7 +62,7 @@ def step(
 ) -> list[Node]:
     """From the two products to the new states and the workspace. `state` is an LSTM's cell, or a GRU's hidden state."""
     gates = _gates(cell.gates, inputs, input_bias), _gates(cell.gates, hiddens, hidden_bias)
-    states, saved = cell.step(*gates, Term(state))
+    states, saved = cell.step(*gates, _NodeTerm(state))
     return [*(each.node for each in states), _joined(saved, inputs.dtype)]
 
 
@@ -56,7 +71,7 @@ def lstm_gradients(
 ) -> list[Node | None]:
     """Those of the gates, the old cell and either bias. A gradient that is None is zero."""
     zeros = cell.graph.constant(0, cell.dtype, cell.shape)
-    first, second, old, new = map(Term, (of_hidden or zeros, of_new_cell or zeros, cell, new_cell))
+    first, second, old, new = map(_NodeTerm, (of_hidden or zeros, of_new_cell or zeros, cell, new_cell))
     parts, of_cell = cells.lstm_gradients(first, second, old, new, _gates(cells.LSTM.saved, workspace))
     of_gates = _joined(parts, workspace.dtype)
     return [of_gates, of_cell.node, _of_bias(of_gates, has_bias)]
@@ -64,6 +79,6 @@ def lstm_gradients(
 
 def gru_gradients(gradient: Node, workspace: Node, has_bias: bool) -> list[Node | None]:
     """Those of the input's gates and the hidden state's, of the old hidden state, and of the two biases."""
-    *parts, of_hidden = cells.gru_gradients(Term(gradient), _gates(cells.GRU.saved, workspace))
+    *parts, of_hidden = cells.GRU.gradients([_NodeTerm(gradient)], _gates(cells.GRU.saved, workspace))
     of_gates = [_joined(each, workspace.dtype) for each in parts]
     return [*of_gates, of_hidden.node, *(_of_bias(each, has_bias) for each in of_gates)]

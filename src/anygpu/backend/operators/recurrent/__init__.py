@@ -1,1 +1,1 @@
-"""LSTM and GRU."""
+"""LSTMs, GRUs and plain RNNs."""
