@@ -13,7 +13,7 @@ from anygpu.backend.libraries import checkpoints, hugging_face  # noqa: F401
 from anygpu.backend.library import KERNELS, KEY, NAME, library
 from anygpu.backend.operators import autocast, table
 from anygpu.backend.patches import corrections, factories, hooks, registry  # noqa: F401
-from anygpu.backend.private import compilation, dispatcher, registration
+from anygpu.backend.private import compilation, dispatcher, registration, views
 
 operators.load()
 
@@ -26,6 +26,9 @@ def register() -> None:
     for (op, key), function in (kernels | half_totals.guarded(kernels)).items():
         aten.impl(op, function, key)
     library("_").fallback(eager.run, KEY)
+    # After the fallback, whose registration refills every operator's entry.
+    for view in structure.VIEWS:
+        views.share_cpu_kernel(view, KEY)
     autocast.register()
     compilation.offer_backend(NAME, f"{entry.__name__}:backend")
     if torch.distributed.is_available():

@@ -16,9 +16,12 @@ from anygpu.backend.private import dispatcher, memory
 WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _is_deterministic = torch.are_deterministic_algorithms_enabled
 
-for _name in ("view", "as_strided", "_reshape_alias", "unfold", "view_as_real", "view_as_complex", "is_set_to"):
-    _view = getattr(aten, _name).default
-    KERNELS[_view, KEY] = dispatcher.cpu_kernel(_view)
+#: These touch only metadata, so the CPU's kernels serve. PyTorch makes every other view from them.
+VIEWS = [
+    getattr(aten, name).default
+    for name in ("view", "as_strided", "_reshape_alias", "unfold", "view_as_real", "view_as_complex", "is_set_to")
+]
+KERNELS.update({(view, KEY): dispatcher.cpu_kernel(view) for view in VIEWS})
 
 
 def _meta(shape: Sequence[int], strides: Sequence[int] | None, memory_format: Any, dtype: Any) -> torch.Tensor:
