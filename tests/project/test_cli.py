@@ -1,8 +1,11 @@
 import json
+import os
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
+import typer.core
 from running import run
 from typer.testing import CliRunner
 
@@ -65,3 +68,19 @@ def test_no_driver_is_a_failure_with_cause_and_remedy(pretend):
 def test_a_bad_setting_is_a_failure_without_a_traceback():
     process = run(sys.executable, "-m", "anygpu", "devices", status=1, ANYGPU_DEVICES="voodoo", ANYGPU_REGISTER=0)
     assert process.stderr.startswith("ANYGPU_DEVICES asks for 'voodoo', which matches no device")
+
+
+@pytest.mark.parametrize(
+    ("command", "expected"), [("run", ["a.py", "*.py", "$SIZE"]), ("compare", ["a.py", "a.py", "large"])]
+)
+def test_on_windows_all_but_run_expand_their_arguments(monkeypatch, tmp_path, command, expected):
+    (tmp_path / "a.py").touch()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("SIZE", "large")
+    monkeypatch.setattr(sys, "argv", ["anygpu", command, "a.py", "*.py", "$SIZE"])
+    monkeypatch.setattr(typer.core, "os", SimpleNamespace(**vars(os) | {"name": "nt"}))
+    parsed = []
+    monkeypatch.setattr(typer.core.TyperGroup, "make_context", lambda _, name, words: sys.exit(parsed.extend(words)))
+    with pytest.raises(SystemExit):
+        typer.main.get_command(app)()
+    assert parsed == [command, *expected]

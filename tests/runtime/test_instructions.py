@@ -1,5 +1,7 @@
 """Which matrix instructions are found on which chip."""
 
+import ctypes
+import sys
 from types import SimpleNamespace
 
 import pyopencl as cl
@@ -78,3 +80,14 @@ def test_properties_that_pyopencl_has_no_name_for():
     handle = discovery.describe(0).handle
     assert query_words(handle, cl.device_info.MAX_WORK_ITEM_SIZES) == handle.max_work_item_sizes
     assert query_words(handle, 0x7FFF) == []
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="imitates Windows on Linux")
+def test_on_windows_they_are_asked_of_the_loader_in_pyopencls_wheel(monkeypatch, tmp_path):
+    handle = discovery.describe(0).handle
+    (tmp_path / "pyopencl.libs").mkdir()
+    (tmp_path / "pyopencl.libs" / "opencl-9c0d85.dll").symlink_to(cl._cl.__file__)
+    monkeypatch.setattr(cl, "__file__", str(tmp_path / "pyopencl" / "__init__.py"))
+    monkeypatch.setattr(ctypes, "WinDLL", ctypes.CDLL, raising=False)
+    monkeypatch.setattr(properties, "sys", SimpleNamespace(platform="win32"))
+    assert query_words(handle, cl.device_info.MAX_WORK_ITEM_SIZES) == handle.max_work_item_sizes

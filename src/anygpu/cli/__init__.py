@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Annotated
+import sys
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 import anygpu
 from anygpu.cli import output
@@ -15,7 +17,14 @@ from anygpu.cli.doctor import doctor
 from anygpu.cli.run import CONTEXT, run
 from anygpu.cli.tune import tune
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+class _Commands(TyperGroup):
+    def main(self, *arguments: Any, **options: Any) -> Any:
+        """On Windows, typer expands `*`, `~` and variables as a Unix shell would. `run` must pass them on as typed."""
+        return super().main(*arguments, **options | {"windows_expand_args": sys.argv[1:2] != ["run"]})
+
+
+app = typer.Typer(cls=_Commands, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(devices)
 app.command(context_settings=CONTEXT)(run)
 app.command()(bench)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 import sys
+from pathlib import Path
 
 import pyopencl as cl
 
@@ -38,7 +39,9 @@ def _kind(device: cl.Device) -> Kind:
 def query_words(device: cl.Device, parameter: int) -> list[int]:
     """A property made of 64-bit words that pyopencl has no name for; empty if the driver does not know it."""
     if sys.platform == "win32":
-        loader = ctypes.WinDLL("OpenCL")
+        # pyopencl's wheel brings a loader of its own. The system's may be another, or missing.
+        bundled = Path(cl.__file__).parents[1].glob("pyopencl.libs/opencl-*.dll")
+        loader = ctypes.WinDLL(str(next(bundled, "OpenCL")))
     else:
         # Looking a symbol up in pyopencl's library finds it in the very loader that pyopencl uses.
         loader = ctypes.CDLL(cl._cl.__file__)
