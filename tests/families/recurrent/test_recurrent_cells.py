@@ -86,6 +86,7 @@ def test_complex_numbers_without_gradients(cell):
 
 
 @pytest.mark.parametrize("device", [NATIVE, pytest.param(MINIMAL, marks=pytest.mark.slow)])
-def test_the_known_answer(device):
+@pytest.mark.parametrize("name", ["recurrent cells", pytest.param("recurrent layers", marks=pytest.mark.slow)])
+def test_the_known_answers(device, name):
     opened = devices.opened(device)
-    assert RECURRENT.known_answers(opened.capabilities)["recurrent cells"].check(opened) < 1e-5
+    assert RECURRENT.known_answers(opened.capabilities)[name].check(opened) < 1e-5

@@ -33,8 +33,9 @@ ROUTES = settings.in_one_launch, settings.step_by_step, settings.after_products
 
 
 def impose(monkeypatch, route):
-    monkeypatch.setattr(settings, "choose", route)
+    monkeypatch.setattr(settings, "choose", lambda *_: route)
     monkeypatch.setattr(passes, "_starts", PlanCache())
+    monkeypatch.setattr(passes, "_steps", PlanCache())
 
 
 def as_function(layers, lengths=None):
@@ -102,11 +103,12 @@ def test_several_layers(kind, options, device):
 
 
 @slow
-@pytest.mark.parametrize("size", [64, 128])
+@pytest.mark.parametrize("size", [64, pytest.param(128, marks=exhaustive)])
 def test_small_workgroups_and_several_turns_over_the_units(size, monkeypatch):
-    layers, x = nn.GRU(3, 70), torch.randn(3, 9, 3)
-    for route in ROUTES[: 1 + (size == 64)]:
-        impose(monkeypatch, lambda work, real, route=route: route(work, replace(real, group_size=size)))
+    layers, x, device = nn.GRU(3, 70), torch.randn(3, 9, 3), devices.opened(MINIMAL)
+    monkeypatch.setattr(device, "capabilities", replace(device.capabilities, group_size=size))
+    for route in ROUTES[:2]:
+        impose(monkeypatch, route)
         assert_matches_cpu(lambda x: layers.to(x.device)(x), x, device=MINIMAL)
 
 

@@ -1,17 +1,17 @@
-"""The known answer of the LSTM and GRU cells."""
+"""The known answers of the cells, and of the kernel that takes a layer through time."""
+
+from functools import partial
 
 import numpy as np
 
 from anygpu.families.family import Family
-from anygpu.families.recurrent import build, cells
+from anygpu.families.recurrent import build, cells, settings
+from anygpu.families.recurrent.known_answer import both_passes, sigmoid
 from anygpu.families.trial import KnownAnswer, Trial, compare
+from anygpu.lang.capabilities import Capabilities
 from anygpu.runtime.device import Device
 
 _BATCH, _SIZE = 37, 43
-
-
-def _sigmoid(x: np.ndarray) -> np.ndarray:
-    return 1 / (1 + np.exp(-x))
 
 
 def _steps(device: Device) -> float:
@@ -23,10 +23,19 @@ def _steps(device: Device) -> float:
         first, second, addend = (trial.given(np.hstack([*each[: cell.gates]])) for each in (inputs, hiddens, bias))
         found += build.step(cell, first, second, trial.given(state), None, addend)[: cell.states]
     hiddens = hiddens + bias[:, None]
-    gates = _sigmoid(inputs + hiddens)
+    gates = sigmoid(inputs + hiddens)
     new_cell = gates[1] * state + gates[0] * np.tanh(inputs[2] + hiddens[2])
     new_hidden = (1 - gates[1]) * np.tanh(inputs[2] + gates[0] * hiddens[2]) + gates[1] * state
     return compare(trial.run(*found), [gates[3] * np.tanh(new_cell), new_cell, new_hidden])
 
 
-RECURRENT = Family(lambda capabilities: {"recurrent cells": KnownAnswer(_steps)})
+def _known_answers(capabilities: Capabilities) -> dict[str, KnownAnswer]:
+    """The first two routes share their programs, and only GPUs take the third."""
+    routers = settings.in_one_launch, settings.step_by_step, *[settings.after_products] * capabilities.parallel_groups
+    return {
+        "recurrent cells": KnownAnswer(_steps),
+        "recurrent layers": KnownAnswer(partial(both_passes, routers=routers)),
+    }
+
+
+RECURRENT = Family(_known_answers)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from anygpu.compiler.expressions import Expr, Storage, both, masked, within
 from anygpu.compiler.graph import Graph, Node
 from anygpu.compiler.index import Index, ceil_div, index_of, variables
+from anygpu.compiler.loop_settings import group_size
 from anygpu.compiler.steps import Handwritten
 from anygpu.families.launching import permuted
 from anygpu.families.matmul.build import Precision, add_product, store
@@ -186,7 +187,9 @@ def add_steps(
         grid = kernel.Grid(Parameter(sequences), Parameter(units), (Divisor.of(blocks[0]), Divisor.of(blocks[1])))
         span = (Parameter(steps.taken), Parameter(first)), Parameter(count)
         arguments = kind(work.cell, tuple(own), *arrays), numbers, grid, timeline, *span
-        call = KernelCall(kernel.recurrence, arguments, work.directions * math.prod(blocks), route.group_size)
+        call = KernelCall(
+            kernel.recurrence, arguments, work.directions * math.prod(blocks), group_size(graph.capabilities)
+        )
         graph.add(Handwritten(call, writes, operations, overwrites=True))
 
     if route.is_one_launch:

@@ -11,18 +11,17 @@ There are three routes, and rough counts of clock cycles choose between them. No
 
 from __future__ import annotations
 
-import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from anygpu.compiler.index import ceil_div
+from anygpu.compiler.loop_settings import FULL_GROUP_SIZE, group_size
 from anygpu.families.recurrent.cells import Cell
 from anygpu.families.recurrent.schedules import Panels
 from anygpu.lang.capabilities import Capabilities
 from anygpu.lang.dtypes import DType
 
-_GROUP_SIZE = 256
 #: Of a launch, to the host or the device, whichever is slower: about 8 µs on a GPU, and 20 µs to wake a CPU's threads.
 _GPU_LAUNCH_CYCLES, _CPU_LAUNCH_CYCLES = 14_000, 60_000
 #: A GPU's unit multiplies and adds 128 numbers in a cycle and fetches 32 bytes, by these counts. A launch of this many
@@ -84,20 +83,19 @@ class Division(NamedTuple):
 
 class Route(NamedTuple):
     divisions: tuple[Division, ...]
-    group_size: int
-    #: Whether all the steps of a Plan are one launch.
-    is_one_launch: bool
     #: The most steps that a Plan may take.
     steps: int
+    #: Whether they are all one launch.
+    is_one_launch: bool = False
+
+
+#: Takes one of the three routes. Its panels do not depend on the size of a workgroup.
+type Router = Callable[[Pass, Capabilities], Route]
 
 
 def _waves(work: Pass, stage: StageShape, sequences: int, units: int, capabilities: Capabilities) -> int:
     groups = work.directions * ceil_div(work.batch, sequences) * ceil_div(stage.units, units)
     return ceil_div(groups, capabilities.compute_units)
-
-
-def _group_size(capabilities: Capabilities) -> int:
-    return min(_GROUP_SIZE, 1 << capabilities.group_size.bit_length() - 1) if capabilities.parallel_groups else 1
 
 
 def _on_cpu(work: Pass, stage: StageShape, capabilities: Capabilities, is_whole: bool) -> Iterator[Division]:
@@ -116,16 +114,16 @@ def _on_cpu(work: Pass, stage: StageShape, capabilities: Capabilities, is_whole:
 def _on_gpu(work: Pass, stage: StageShape, capabilities: Capabilities, is_whole: bool) -> Iterator[Division]:
     panels, size = Panels(4 // stage.parts, 4, 4), work.dtype.computed_as.size
     strips, tile = stage.parts * panels.repeats, 16 // size
-    lane_bits = (_group_size(capabilities) // panels.width).bit_length()
-    for panel_bits, sequence_bits in itertools.product(range(lane_bits), range(1 if is_whole else lane_bits)):
+    lane_bits = (group_size(capabilities) // panels.width).bit_length()
+    for panel_bits, sequence_bits in itertools.product(range(lane_bits), repeat=2):
         if panel_bits + sequence_bits >= lane_bits:
             continue
         sequences, at_once = tile << sequence_bits, panels.units << panel_bits
         depth_lanes = 1 << lane_bits - 1 - panel_bits - sequence_bits
         units = ceil_div(stage.units, at_once) * at_once if is_whole else at_once
         fetched = depth_lanes * panels.run * (sequences * size + at_once * stage.parts * work.dtype.size)
-        # Loads take twice as long as the multiplications that they feed.
-        turn = max(2 * _GROUP_SIZE * tile * strips * panels.run // 128, fetched // 32)
+        # Loads from the nearest cache take twice as long as the multiplications that they feed.
+        turn = 2 * FULL_GROUP_SIZE * tile * strips * panels.run // 128 + fetched // 32
         finishing = 1500 + 30 * depth_lanes + 2 * sequences * at_once
         cycles = units // at_once * (ceil_div(stage.depth, depth_lanes * panels.run) * turn + finishing)
         waves = _waves(work, stage, sequences, units, capabilities)
@@ -137,36 +135,35 @@ def _cycles(divisions: Sequence[Division]) -> int:
 
 
 def _fastest(work: Pass, capabilities: Capabilities, is_whole: bool) -> tuple[Division, ...]:
-    options = _on_gpu if capabilities.parallel_groups else _on_cpu
-    return tuple(
-        min(options(work, stage, capabilities, is_whole), key=lambda each: each.cycles) for stage in work.stages
-    )
+    """In one launch, a workgroup has the same sequences at every stage."""
+    divide = _on_gpu if capabilities.parallel_groups else _on_cpu
+    options = itertools.product(*(divide(work, stage, capabilities, is_whole) for stage in work.stages))
+    return min((each for each in options if not is_whole or each[0].sequences == each[-1].sequences), key=_cycles)
 
 
 def in_one_launch(work: Pass, capabilities: Capabilities) -> Route:
     divisions = _fastest(work, capabilities, True)
     longest = _LONGEST_GPU_LAUNCH if capabilities.parallel_groups else _LONGEST_CPU_LAUNCH
-    return Route(divisions, _group_size(capabilities), True, max(longest // _cycles(divisions), 1))
+    return Route(divisions, max(longest // _cycles(divisions), 1), is_one_launch=True)
 
 
 def step_by_step(work: Pass, capabilities: Capabilities) -> Route:
-    return Route(_fastest(work, capabilities, False), _group_size(capabilities), False, _PLANNED_STEPS)
+    return Route(_fastest(work, capabilities, False), _PLANNED_STEPS)
 
 
 def after_products(work: Pass, capabilities: Capabilities) -> Route:
-    size, sequences = _group_size(capabilities), ceil_div(work.batch, capabilities.compute_units)
+    size, sequences = group_size(capabilities), ceil_div(work.batch, capabilities.compute_units)
     divisions = (
         Division(None, 1, 1, size) if capabilities.parallel_groups else Division(None, 1, sequences, stage.units)
         for stage in work.stages
     )
-    return Route(tuple(divisions), size, False, _PLANNED_STEPS)
+    return Route(tuple(divisions), _PLANNED_STEPS)
 
 
-@functools.lru_cache(256)
-def choose(work: Pass, capabilities: Capabilities) -> Route:
+def choose(work: Pass, capabilities: Capabilities) -> Router:
     whole, stepwise, stages = in_one_launch(work, capabilities), step_by_step(work, capabilities), len(work.stages)
     on_gpu, cycles = capabilities.parallel_groups, _cycles(stepwise.divisions)
     if on_gpu and cycles > stages * _PRODUCT_CYCLES and work.batch >= _PRODUCT_SEQUENCES:
-        return after_products(work, capabilities)
+        return after_products
     launching = stages * (_GPU_LAUNCH_CYCLES if on_gpu else _CPU_LAUNCH_CYCLES)
-    return whole if _cycles(whole.divisions) <= cycles + launching else stepwise
+    return in_one_launch if _cycles(whole.divisions) <= cycles + launching else step_by_step

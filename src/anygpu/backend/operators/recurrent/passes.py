@@ -9,12 +9,10 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from anygpu.backend.device import devices
 from anygpu.backend.device.storage import Blueprint
 from anygpu.backend.operators.matmul.matrices import choices
 from anygpu.backend.operators.table import dtype_of, torch_dtype
@@ -27,16 +25,22 @@ from anygpu.compiler.plan_cache import PlanCache
 from anygpu.families.recurrent import sequences, settings
 from anygpu.families.recurrent.kernel import BackwardRows, ForwardRows
 from anygpu.families.recurrent.sequences import Started, Steps
-from anygpu.families.recurrent.settings import Pass, Route
+from anygpu.families.recurrent.settings import Pass, Router
 
 type Rows = ForwardRows[Tensor] | BackwardRows[Tensor]
 
-_starts: PlanCache[tuple[TensorPlan, Route, list[int]]] = PlanCache()
+
+class _Start(NamedTuple):
+    plan: TensorPlan
+    #: How many of its outputs go to each field of `Started`.
+    counts: list[int]
+    router: Router
+    #: The most steps of one Plan.
+    steps: int
+
+
+_starts: PlanCache[_Start] = PlanCache()
 _steps: PlanCache[TensorPlan] = PlanCache()
-
-
-def _inputs(work: Pass, device: torch.device) -> Inputs:
-    return Inputs(device, "recurrence_backward" if work.is_backward else "recurrence")
 
 
 def _nodes(inputs: Inputs, tensors: Any) -> Any:
@@ -46,22 +50,22 @@ def _nodes(inputs: Inputs, tensors: Any) -> Any:
     return tree_map_only(Tensor, node, tensors)
 
 
-def _plan_start(work: Pass, device: torch.device, given: Any) -> tuple[TensorPlan, Route, list[int]]:
-    inputs = _inputs(work, device)
-    route = settings.choose(work, devices.opened(device).capabilities)
+def _plan_start(work: Pass, given: Any, inputs: Inputs) -> _Start:
+    graph, index = inputs.graph, inputs.device_index
+    router = settings.choose(work, graph.capabilities)
+    route = router(work, graph.capabilities)
     started = sequences.start(work, route, *_nodes(inputs, given))
     outputs = {
-        inputs.graph.place(node).storage: Blueprint(node.shape, node.strides, torch_dtype(node.dtype), device.index)
+        graph.place(node).storage: Blueprint(node.shape, node.strides, torch_dtype(node.dtype), index)
         for node in itertools.chain(*started)
     }
-    return TensorPlan(inputs, outputs), route, [*map(len, started)]
+    return _Start(TensorPlan(inputs, outputs), [*map(len, started)], router, route.steps)
 
 
 def _plan_steps(
-    work: Pass, route: Route, started: Started[Tensor], rows: Rows, starts: Tensor | None, count: int
+    work: Pass, router: Router, started: Started[Tensor], rows: Rows, starts: Tensor | None, count: int, inputs: Inputs
 ) -> TensorPlan:
-    inputs = _inputs(work, started.states[0].device)
-    nodes = Started(*_nodes(inputs, tuple(started)))
+    route, nodes = router(work, inputs.graph.capabilities), Started(*_nodes(inputs, tuple(started)))
     rows_a_launch = work.batch * (count if route.is_one_launch else 1)
 
     def storage(tensor: Tensor, length: int) -> Storage:
@@ -90,21 +94,23 @@ def run(
     The other arguments are those of `sequences.start`, and of `kernel.Timeline`.
     """
     given, device = (weights, states, biases), weights[0][0].device
+    origin = "recurrence_backward" if work.is_backward else "recurrence"
     key: list[Any] = [work]
     values: list[Any] = []
     numbers: list[int] = []
     describe(given, key, values, numbers, False)
-    plan, route, counts = _starts.get(tuple(key)) or _starts.add(tuple(key), _plan_start(work, device, given))
-    outputs = iter(plan.run(values, numbers))
-    started = Started(*([*itertools.islice(outputs, count)] for count in counts))
+    if not (start := _starts.get(tuple(key))):
+        start = _starts.add(tuple(key), _plan_start(work, given, Inputs(device, origin)))
+    outputs = iter(start.plan.run(values, numbers))
+    started = Started(*([*itertools.islice(outputs, count)] for count in start.counts))
 
     values, numbers = [], []
     describe((*started, *rows, starts), [], values, numbers, False)
-    case = work, route, device.index, dispatcher.float32_precision(), *(each is None for each in (*rows, starts))
-    for taken in range(0, total, route.steps):
-        count = min(route.steps, total - taken)
-        plan = _steps.get((count, case)) or _steps.add(
-            (count, case), _plan_steps(work, route, started, rows, starts, count)
-        )
+    case = work, start.router, device, dispatcher.float32_precision(), *(each is None for each in (*rows, starts))
+    for taken in range(0, total, start.steps):
+        count = min(start.steps, total - taken)
+        if not (plan := _steps.get((count, case))):
+            build = functools.partial(_plan_steps, work, start.router, started, rows, starts, count)
+            plan = _steps.add((count, case), build(Inputs(device, origin)))
         plan.run([*values, total, taken], numbers)
     return started
