@@ -141,6 +141,13 @@ def test_autocast_lowers_the_results_and_not_the_gradients():
 
 
 @slow
+@pytest.mark.parametrize("kind", ["gru", pytest.param("projected", marks=exhaustive)])
+def test_a_single_step(kind):
+    function, (x, *others) = as_function(LAYERS[kind](bidirectional=True))
+    assert_close_to_float64(function, [x[:1], *others])
+
+
+@slow
 @pytest.mark.parametrize("used", [0, 1, 2])
 def test_results_that_get_no_gradient(used):
     function, inputs = as_function(LAYERS["lstm"]())

@@ -29,7 +29,7 @@ def scheduled(work, capabilities, count=None):
     arrays = [Storage(work.dtype, (count if route.is_one_launch else 1) * work.batch * gates) for _ in range(5)]
     rows = (BackwardRows if work.is_backward else ForwardRows)(*arrays)
     steps = sequences.Steps(count, count, 0, None)
-    sequences.add_steps(graph, work, route, started, rows, steps, lambda: (capabilities, "highest"))
+    sequences.add_steps(graph, work, route, weights, started, rows, steps, lambda: (capabilities, "highest"))
     return [each for each in schedule(graph, set(arrays)) if each.call.name in ("recurrence_kernel", "matmul_kernel")]
 
 

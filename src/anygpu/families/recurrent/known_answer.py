@@ -70,7 +70,9 @@ def both_passes(device: Device, routers: Sequence[Router]) -> float:
         ):
             route = router(work, graph.capabilities)
             started = sequences.start(work, route, [weights], own_states, biases)
-            sequences.add_steps(graph, work, route, started, arrays, steps, lambda: (graph.capabilities, "highest"))
+            sequences.add_steps(
+                graph, work, route, [weights], started, arrays, steps, lambda: (graph.capabilities, "highest")
+            )
         found += outputs, of_inputs
     exact = [_outputs(inputs, *given)[_PRESENT], _gradients(of_outputs, inputs, *given)[_PRESENT]]
     return compare(trial.run(*found), exact * len(routers))

@@ -30,8 +30,7 @@ def _steps(device: Device) -> float:
 
 
 def _known_answers(capabilities: Capabilities) -> dict[str, KnownAnswer]:
-    """The first two routes share their programs, and only GPUs take the third."""
-    routers = settings.in_one_launch, settings.step_by_step, *[settings.after_products] * capabilities.parallel_groups
+    routers = settings.in_one_launch, settings.step_by_step, settings.after_products
     return {
         "recurrent cells": KnownAnswer(_steps),
         "recurrent layers": KnownAnswer(partial(both_passes, routers=routers)),

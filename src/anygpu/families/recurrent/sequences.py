@@ -7,11 +7,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from anygpu.compiler.expressions import Expr, Storage, both, masked, within
 from anygpu.compiler.graph import Graph, Node
-from anygpu.compiler.index import Index, ceil_div, index_of, variables
+from anygpu.compiler.index import Affine, Index, ceil_div, index_of, variables
 from anygpu.compiler.loop_settings import group_size
 from anygpu.compiler.steps import Handwritten
 from anygpu.families.launching import permuted
@@ -31,7 +33,8 @@ from anygpu.lang.kernel import KernelCall
 class Started[Array](NamedTuple):
     """What the steps of a pass share. After the last, `states` are the final ones, or what `Backward` says."""
 
-    weights: Sequence[Array]
+    #: The weights of each stage, unless the matrix product takes them as they lie.
+    panels: Sequence[Array]
     relays: Sequence[Array]
     states: Sequence[Array]
     #: One for the forward pass, and none for the backward.
@@ -55,9 +58,12 @@ def _stacked(parts: Sequence[Node], dtype: DType) -> Node:
     return result
 
 
-def _in_panels(weights: Node, stage: StageShape, panels: Panels) -> Node:
-    """From a row for each unit of each part."""
+def _by_unit(work: Pass, weights: Sequence[Node]) -> list[Node]:
+    """A stage's weights, with a row for each unit of each part."""
+    return [permuted(each, (1, 0)) if work.is_backward else each for each in weights]
 
+
+def _in_panels(weights: Node, stage: StageShape, panels: Panels) -> Node:
     def element(index: Index) -> Expr:
         unit, depth = index[0] * panels.units + index[3], index[1] * panels.run + index[4]
         mask = both(within(unit, stage.units), within(depth, stage.depth))
@@ -93,13 +99,10 @@ def start(
 
     laid_out, relays = [], list[Node]()
     for stage, division, matrices in zip(work.stages, route.divisions, weights, strict=True):
-        panels, rows = division.panels, [permuted(each, (1, 0)) if work.is_backward else each for each in matrices]
-        if panels:
+        if panels := division.panels:
             # A CPU converts half precision more slowly than it fetches float32.
             stored_as = dtype if graph.capabilities.parallel_groups else wide
-            laid_out.append(_stacked([_in_panels(each, stage, panels) for each in rows], stored_as))
-        else:
-            laid_out.append(_stacked(rows, dtype))
+            laid_out.append(_stacked([_in_panels(each, stage, panels) for each in _by_unit(work, matrices)], stored_as))
         depth = ceil_div(stage.depth, panels.run) * panels.run if panels else stage.depth
         shape = kernel.LAST_SLOT + (work.is_backward and not relays), *outer, depth
         hidden = None if work.is_backward or relays else states[0]
@@ -111,15 +114,20 @@ def start(
     return Started(laid_out, relays, own_states, [bias])
 
 
-def _product(relay: Node, slot: int, weights: Node, capabilities: Capabilities, precision: Precision) -> Storage:
+def _product(
+    relay: Node, slot: int, weights: Sequence[Node], capabilities: Capabilities, precision: Precision
+) -> Storage:
     graph, (directions, batch, depth) = relay.graph, relay.shape[1:]
-    # A new node, since the steps before have overwritten the relay.
-    left = graph.placed(_storage(relay), relay.shape[1:], relay.strides[1:], slot * relay.strides[0])
-    sums = graph.empty((directions, batch, weights.shape[1]), relay.dtype.computed_as)
-    direction, sequence, column, k = variables((*sums.shape, depth))
-    factors = Factor(left, index_of((direction, sequence, k))), Factor(weights, index_of((direction, column, k)))
-    axes, index = Axes((direction,), (sequence,), (column,), (k,)), index_of((direction, sequence, column))
-    add_product(*factors, axes, lambda total: store(sums, index, total), capabilities, precision)
+    sums = graph.empty((directions, batch, weights[0].shape[0]), relay.dtype.computed_as)
+    for direction, matrix in enumerate(weights):
+        # A new node, since the steps before have overwritten the relay.
+        left = graph.placed(
+            _storage(relay), (batch, depth), (depth, 1), (slot * directions + direction) * batch * depth
+        )
+        sequence, column, k = variables((*sums.shape[1:], depth))
+        factors = Factor(left, index_of((sequence, k))), Factor(matrix, index_of((column, k)))
+        finish = partial(store, sums, (Affine(constant=direction), *index_of((sequence, column))))
+        add_product(*factors, Axes((), (sequence,), (column,), (k,)), finish, capabilities, precision)
     return _storage(sums)
 
 
@@ -146,23 +154,24 @@ def add_steps(
     graph: Graph,
     work: Pass,
     route: Route,
+    weights: Sequence[Sequence[Node]],
     started: Started[Node],
     rows: ForwardRows[Storage] | BackwardRows[Storage],
     steps: Steps,
     choices: Callable[[], tuple[Capabilities, Precision]],
 ) -> None:
-    """`choices` is asked for what the matrix product may use, if the route needs it."""
-    shapes, divisions = work.stages, route.divisions
+    """Only a route with matrix products needs the `weights` again, and asks `choices` for what those may use."""
+    shapes, divisions, matrices = work.stages, route.divisions, [_by_unit(work, each) for each in weights]
     stages = [
         kernel.Stage(
             _schedule(work, division, graph.capabilities),
             _buffer(_storage(relay), "relay"),
-            _buffer(_storage(weights), "weights"),
+            _buffer(panels and _storage(panels), "weights"),
             Parameter(relay.shape[3]),
             Parameter(shape.units),
             shape.parts,
         )
-        for shape, division, weights, relay in zip(shapes, divisions, started.weights, started.relays, strict=True)
+        for shape, division, panels, relay in zip_longest(shapes, divisions, started.panels, started.relays)
     ]
     kind: Any = kernel.Backward if work.is_backward else kernel.Forward
     arrays = (
@@ -180,7 +189,7 @@ def add_steps(
             if divisions[number].panels:
                 operations += 2 * count * work.directions * work.batch * math.prod(shapes[number])
             else:
-                sums = _product(started.relays[number], first % 2, started.weights[number], *choices())
+                sums = _product(started.relays[number], first % 2, matrices[number], *choices())
                 own[number] = own[number]._replace(operand=_buffer(sums, "sums"))
         sequences, units = divisions[numbers[0]].sequences, max(divisions[number].units for number in numbers)
         blocks = ceil_div(work.batch, sequences), ceil_div(shapes[numbers[0]].units, units)

@@ -1,12 +1,12 @@
 """How a pass over a layer's sequences is divided among launches and workgroups.
 
-There are three routes, and rough counts of clock cycles choose between them. None depends on the sequences' length.
+There are three routes, and rough counts of clock cycles choose between them.
 
 | Route | Suits |
 |---|---|
 | Many steps in a launch, in which each workgroup reads all the weights at every step | small weights |
 | A launch for each stage of a step, whose workgroups share the weights out | steps about as long as a launch |
-| The same after a call of the matrix product, which can use the matrix units | longer steps |
+| The same after a call of the matrix product | longer steps; a single step, which would not repay panels |
 """
 
 from __future__ import annotations
@@ -160,7 +160,9 @@ def after_products(work: Pass, capabilities: Capabilities) -> Route:
     return Route(tuple(divisions), _PLANNED_STEPS)
 
 
-def choose(work: Pass, capabilities: Capabilities) -> Router:
+def choose(work: Pass, capabilities: Capabilities, is_single_step: bool = False) -> Router:
+    if is_single_step:
+        return after_products
     whole, stepwise, stages = in_one_launch(work, capabilities), step_by_step(work, capabilities), len(work.stages)
     on_gpu, cycles = capabilities.parallel_groups, _cycles(stepwise.divisions)
     if on_gpu and cycles > stages * _PRODUCT_CYCLES and work.batch >= _PRODUCT_SEQUENCES:

@@ -50,9 +50,9 @@ def _nodes(inputs: Inputs, tensors: Any) -> Any:
     return tree_map_only(Tensor, node, tensors)
 
 
-def _plan_start(work: Pass, given: Any, inputs: Inputs) -> _Start:
+def _plan_start(work: Pass, is_single_step: bool, given: Any, inputs: Inputs) -> _Start:
     graph, index = inputs.graph, inputs.device_index
-    router = settings.choose(work, graph.capabilities)
+    router = settings.choose(work, graph.capabilities, is_single_step)
     route = router(work, graph.capabilities)
     started = sequences.start(work, route, *_nodes(inputs, given))
     outputs = {
@@ -63,9 +63,9 @@ def _plan_start(work: Pass, given: Any, inputs: Inputs) -> _Start:
 
 
 def _plan_steps(
-    work: Pass, router: Router, started: Started[Tensor], rows: Rows, starts: Tensor | None, count: int, inputs: Inputs
+    work: Pass, router: Router, shared: Any, rows: Rows, starts: Tensor | None, count: int, inputs: Inputs
 ) -> TensorPlan:
-    route, nodes = router(work, inputs.graph.capabilities), Started(*_nodes(inputs, tuple(started)))
+    route, (weights, *started) = router(work, inputs.graph.capabilities), _nodes(inputs, shared)
     rows_a_launch = work.batch * (count if route.is_one_launch else 1)
 
     def storage(tensor: Tensor, length: int) -> Storage:
@@ -76,7 +76,9 @@ def _plan_steps(
     table = None if starts is None else storage(starts, count)
     steps = Steps(count, inputs.add_number(), inputs.add_number(), table)
     for_products = functools.partial(choices, inputs.graph, work.dtype)
-    sequences.add_steps(inputs.graph, work, route, nodes, type(rows)(*storages), steps, for_products)
+    sequences.add_steps(
+        inputs.graph, work, route, weights, Started(*started), type(rows)(*storages), steps, for_products
+    )
     return TensorPlan(inputs)
 
 
@@ -95,22 +97,23 @@ def run(
     """
     given, device = (weights, states, biases), weights[0][0].device
     origin = "recurrence_backward" if work.is_backward else "recurrence"
-    key: list[Any] = [work]
+    key: list[Any] = [work, total == 1]
     values: list[Any] = []
     numbers: list[int] = []
     describe(given, key, values, numbers, False)
     if not (start := _starts.get(tuple(key))):
-        start = _starts.add(tuple(key), _plan_start(work, given, Inputs(device, origin)))
+        start = _starts.add(tuple(key), _plan_start(work, total == 1, given, Inputs(device, origin)))
     outputs = iter(start.plan.run(values, numbers))
     started = Started(*([*itertools.islice(outputs, count)] for count in start.counts))
 
-    values, numbers = [], []
+    key, values, numbers = [work, start.router, dispatcher.float32_precision()], [], []
+    describe(weights, key, values, numbers, False)
     describe((*started, *rows, starts), [], values, numbers, False)
-    case = work, start.router, device, dispatcher.float32_precision(), *(each is None for each in (*rows, starts))
+    case = *key, *(each is None for each in (*rows, starts))
     for taken in range(0, total, start.steps):
         count = min(start.steps, total - taken)
         if not (plan := _steps.get((count, case))):
-            build = functools.partial(_plan_steps, work, start.router, started, rows, starts, count)
+            build = functools.partial(_plan_steps, work, start.router, (weights, *started), rows, starts, count)
             plan = _steps.add((count, case), build(Inputs(device, origin)))
         plan.run([*values, total, taken], numbers)
     return started
