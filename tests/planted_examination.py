@@ -13,8 +13,9 @@ from anygpu.lang.atoms import amd
 from anygpu.lang.atoms.nvidia_lanes import Lanes
 from anygpu.lang.layout import Digit
 from anygpu.lang.values import where
+from anygpu.runtime import examination
 from anygpu.runtime.findings import COMPENSATION
-from anygpu.tuning import examination, racing
+from anygpu.tuning import racing
 
 #: From an instruction or a candidate to "wrong", "truncates", "crash", "stopped", "hang", or the speedup that it shows.
 #: Compensation can be "flushes".

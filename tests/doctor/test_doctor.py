@@ -22,10 +22,10 @@ from anygpu.families.matmul.settings import choice as matmul
 from anygpu.families.matmul.settings import space
 from anygpu.lang.capabilities import Identity
 from anygpu.lang.dtypes import float16, float32
-from anygpu.runtime import discovery, findings
+from anygpu.runtime import discovery, examination, findings
+from anygpu.runtime.examiner import Fault, Unable
 from anygpu.runtime.findings import Findings
-from anygpu.tuning import examination, results
-from anygpu.tuning.examiner import Fault, Unable
+from anygpu.tuning import results
 
 REPORT = Path("anygpu-doctor.md")
 HALF = "mma.m16n8k16.float16"
@@ -111,8 +111,8 @@ def test_a_wrong_function_and_a_crash_are_caught_and_reported_anonymously(plant,
     assert re.search(r"ok +copies", report)
     assert not any(f" {private} " in report for private in (getpass.getuser(), platform.node(), str(Path.home())))
     reopened(monkeypatch)
-    assert "DO NOT TRUST" in caplog.text
     assert "element-wise; special functions" in caplog.text
+    assert found().turned_off == {"all kernels in loops"}
 
 
 @pytest.mark.slow
@@ -160,16 +160,27 @@ def test_paths_that_fail_together_go_together(pretend):
 def test_only_a_whole_run_turns_a_path_back_on(pretend):
     pretend(lambda name, off: name == "scans" or (name == HALF and HALF not in off))
     doctor(status=1, device="2")
-    assert (found(2), found(0)) == (({HALF}, {"scans"}), Findings())
+    assert (found(2), found(0)) == (({HALF, "all kernels in scan"}, {"scans"}), Findings())
     pretend(lambda *_: False)
     assert HALF in doctor("scans", status=0, device="2")
-    assert found(2) == ({HALF}, set())
+    assert found(2) == ({HALF, "all kernels in scan"}, set())
     pretend(lambda name, _: name == HALF and Unable("there is too little free memory"))
     assert f"Could not check: {HALF}" in doctor(status=1, device="2")
-    assert found(2) == ({HALF}, set())
+    assert found(2) == ({HALF, "all kernels in scan"}, set())
     pretend(lambda *_: False)
     doctor(status=0, device="2")
     assert found(2) == Findings()
+
+
+def test_a_check_is_not_held_against_loops_where_a_family_that_it_runs_has_failed(pretend):
+    pretend(lambda name, _: name in ("CTC", "losses"))
+    doctor(status=1)
+    assert found() == ({"all kernels in ctc"}, {"CTC", "losses"})
+
+
+def test_safer_code_repairs_a_family(pretend):
+    pretend(lambda name, off: name == "sorting" and "optimisation in sort" not in off)
+    assert "turned off: optimisation in sort" in doctor("sorting", status=0)
 
 
 def test_tuned_schedules_can_be_turned_off(monkeypatch):

@@ -4,8 +4,8 @@ import pytest
 from support import plant_faults
 
 from anygpu.families import self_test
-from anygpu.runtime import cache, discovery
-from anygpu.tuning import examiner, results
+from anygpu.runtime import cache, discovery, examiner
+from anygpu.tuning import results
 
 
 @pytest.fixture(autouse=True)

@@ -104,7 +104,7 @@ def test_only_a_product_starts_the_test(monkeypatch):
     asked = []
     monkeypatch.setattr(self_test, "_failing", lambda *arguments: asked.append(arguments) or [])
     device = discovery.open_device(0)
-    monkeypatch.setattr(device, "capabilities", replace(device.capabilities, needs_self_test=True))
+    monkeypatch.setattr(device, "capabilities", replace(device.capabilities, instructions=frozenset({"unknown"})))
     x = torch.ones(13, 29).to("anygpu")
     assert (x + x).sum().item() == 2 * 13 * 29
     assert not asked

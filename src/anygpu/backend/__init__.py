@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import importlib
+from typing import Any
 
 import torch
 
-from anygpu.backend import eager, half_totals, operators, variants
+from anygpu.backend import eager, fallback, half_totals, operators, variants
 from anygpu.backend.compiling import entry
 from anygpu.backend.device import module, structure, transfer  # noqa: F401
 from anygpu.backend.libraries import checkpoints, hugging_face  # noqa: F401
@@ -18,11 +19,18 @@ from anygpu.backend.private import compilation, dispatcher, registration, views
 operators.load()
 
 
+def _module_of(function: Any) -> str:
+    return getattr(function, "func", function).__module__ or ""
+
+
 def register() -> None:
     registration.register_device(NAME, module)
     aten = library("aten")
     generated = {op for packet in table.served_packets() for op in variants.family(packet) if table.is_traced(op)}
-    kernels = {(op, KEY): eager.kernel_for(op) for op in generated if dispatcher.takes_backend_kernel(op)} | KERNELS
+    kernels = {(op, KEY): eager.kernel_for(op) for op in generated if dispatcher.takes_backend_kernel(op)}
+    for (op, key), function in KERNELS.items():
+        computes = key.endswith(KEY) and "Sparse" not in key and _module_of(function).startswith(operators.__name__)
+        kernels[op, key] = fallback.as_last_resort(op, function) if computes else function
     for (op, key), function in (kernels | half_totals.guarded(kernels)).items():
         aten.impl(op, function, key)
     library("_").fallback(eager.run, KEY)

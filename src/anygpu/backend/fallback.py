@@ -19,6 +19,8 @@ from anygpu.backend.library import NAME, is_ours, is_strict
 from anygpu.backend.private import dispatcher
 from anygpu.backend.private.dispatcher import Operator, tree_leaves, tree_map_only
 from anygpu.backend.variants import written_arguments
+from anygpu.families.first_use import Barred
+from anygpu.lang.ir import KernelError
 
 
 class FallbackWarning(UserWarning):
@@ -34,11 +36,20 @@ def level_of_user() -> int:
     return next((level for level, name in enumerate(modules) if name.partition(".")[0] not in (NAME, "torch")), 1)
 
 
+class _Announced(str):
+    """A reason that the user has had a warning of, for all the operators that it concerns."""
+
+
+def reason_for(obstacle: Exception) -> str:
+    text = str(obstacle).partition("\n")[0][:200]
+    return _Announced(text) if isinstance(obstacle, Barred) else text
+
+
 def _report(op: Operator, reason: str) -> None:
     problem = f"anygpu has no device kernel for {op.name()}" + (f" ({reason})" if reason else "")
     if is_strict():
         raise NotImplementedError(f"{problem}, and ANYGPU_STRICT=1 forbids the CPU; unset it, or avoid the operator")
-    if op.overloadpacket not in _warned:
+    if op.overloadpacket not in _warned and not isinstance(reason, _Announced):
         _warned.add(op.overloadpacket)
         message = f"{problem}, so it runs on the CPU, which is slow. ANYGPU_STRICT=1 makes this an error"
         warnings.warn(message, FallbackWarning, stacklevel=level_of_user())
@@ -69,7 +80,13 @@ def run_on_cpu(op: Operator, args: Any, kwargs: dict[str, Any], device: torch.de
     host_args, host_kwargs = tree_map_only((torch.Tensor, torch.device), to_host, (args, kwargs))
     if any(argument.name == "generator" for argument in dispatcher.arguments(op)[len(args) :]):
         host_kwargs["generator"] = generators.of_call(args, kwargs, device.index)
-    result = op(*host_args, **host_kwargs)
+    try:
+        result = op(*host_args, **host_kwargs)
+    except NotImplementedError:
+        if op.namespace != NAME:
+            raise
+        # One of our own, which the CPU may lack. PyTorch's operator that it serves can go there instead.
+        raise (Barred if isinstance(reason, _Announced) else KernelError)(reason) from None
     _report(op, reason)
     for host in tree_leaves(written_arguments(op, host_args, host_kwargs)):
         if id(host) in originals:
@@ -79,6 +96,20 @@ def run_on_cpu(op: Operator, args: Any, kwargs: dict[str, Any], device: torch.de
         return originals[id(host)] if id(host) in originals else host.to(device)
 
     return tree_map_only(torch.Tensor, to_device, result)
+
+
+def as_last_resort(op: Operator, kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """Sends a call to the CPU if the device cannot run the kernels that `kernel` needs."""
+
+    def served(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return kernel(*args, **kwargs)
+        except KernelError as obstacle:
+            reason = reason_for(obstacle)
+        device = next(leaf.device for leaf in tree_leaves((args, kwargs)) if is_ours(leaf))
+        return run_on_cpu(op, args, kwargs, device, reason)
+
+    return served
 
 
 def unless_circular(routine: Callable[..., Any], on_cpu: Callable[..., Any]) -> Callable[..., Any]:

@@ -17,7 +17,7 @@ from anygpu.backend.outputs import call_and_store, resize
 from anygpu.backend.overlap import OverlapError, is_dense
 from anygpu.backend.private import dispatcher
 from anygpu.backend.private.dispatcher import Operator, tree_leaves, tree_map_only
-from anygpu.backend.tensor_plan import Inputs, TensorPlan
+from anygpu.backend.tensor_plan import Inputs, TensorPlan, planned
 from anygpu.backend.tracing import LateFloat, LoweringFailed, NeedsResize, Tracer
 from anygpu.compiler.expressions import Storage
 from anygpu.lang.complex_numbers import Complex
@@ -118,7 +118,7 @@ def _resize_outputs(op: Operator, layouts: dict[str, torch.Tensor], args: Any, k
 
 
 def _on_cpu(op: Operator, device: torch.device, obstacle: Exception) -> Routine:
-    reason = str(obstacle).partition("\n")[0][:200]
+    reason = fallback.reason_for(obstacle)
     return lambda args, kwargs, *_: fallback.run_on_cpu(op, args, kwargs, device, reason)
 
 
@@ -131,9 +131,9 @@ def _planned(op: Operator, tracer: Tracer, inputs: Inputs, result: Any, device: 
     outputs = _output_storages(tracer, [*map(_as_reals, metas)], set(inputs.storages))
     try:
         plan = TensorPlan(inputs, dict(zip(outputs, blueprints, strict=True)), tracer.seeds)
-    except (KernelError, TypeError) as beyond_the_device:
-        # Too many arguments for one kernel, or float64 on the way to a result of another dtype.
-        return _on_cpu(op, device, beyond_the_device)
+    except TypeError as needs_float64:
+        # On the way to a result of another dtype.
+        return _on_cpu(op, device, needs_float64)
     written, draws, build_result = plan.written, bool(tracer.seeds), _result_builder(op, result)
     limited = [(inputs.starts[late], *limits, limits.admit) for late, limits in dict.fromkeys(tracer.limits)]
 
@@ -186,8 +186,17 @@ def routine_for(op: Operator, args: Any, kwargs: dict[str, Any], floats_are_late
     if functional and (functional, KEY) in KERNELS and not variants.is_factory(functional):
         # Such as `nonzero`, whose shape or errors depend on data.
         return lambda args, kwargs, *_: call_and_store(op, functional, device, args, kwargs)
-    inputs = Inputs(device, op.overloadpacket.__name__)
-    tracer = Tracer(inputs.graph)
+    try:
+        trace = functools.partial(_traced, op, args, kwargs, floats_are_late, by_entry)
+        return planned(device, op.overloadpacket.__name__, trace)
+    except KernelError as beyond_the_device:
+        return _on_cpu(op, device, beyond_the_device)
+
+
+def _traced(
+    op: Operator, args: Any, kwargs: dict[str, Any], floats_are_late: bool, by_entry: Routine | None, inputs: Inputs
+) -> Routine:
+    tracer, device = Tracer(inputs.graph), torch.device(NAME, inputs.device_index)
     with dispatcher.plain_dispatch():
         try:
             metas, named = stand_in(tracer, inputs, [args, [*kwargs.values()]], floats_are_late)

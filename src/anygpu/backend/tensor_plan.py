@@ -1,13 +1,15 @@
 """The one way from tensors to a Plan, for eager operators, compiled regions, composites and users' kernels.
 
-`describe` sorts a call's arguments into a key and the values of one run. For a new key, the caller builds a graph on
-the storages of an `Inputs`, and makes a `TensorPlan` of it. No kernel reaches a tensor's memory but through
+`describe` sorts a call's arguments into a key and the values of one run. For a new key, `planned` has the caller build
+a graph on the storages of an `Inputs`, and make a `TensorPlan` of it. No kernel reaches a tensor's memory but through
 `TensorPlan.run`.
 """
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -18,8 +20,12 @@ from anygpu.backend.library import NAME
 from anygpu.compiler.expressions import Storage
 from anygpu.compiler.graph import Graph
 from anygpu.compiler.plan import Plan
+from anygpu.families import first_use
+from anygpu.families.safeguards import SMALL_GROUP
 from anygpu.lang.arguments import Late
+from anygpu.lang.capabilities import Capabilities
 from anygpu.lang.dtypes import DType
+from anygpu.runtime.errors import Unsuitable
 
 _Tensor = torch.Tensor
 _Generator = torch.Generator
@@ -75,10 +81,8 @@ def describe(arguments: Iterable[Any], key: list[Any], values: list[Any], number
 class Inputs:
     """A new graph, and what stands in it for a call's tensors and late numbers, in the order of their values."""
 
-    def __init__(self, device: devices.DeviceLike, origin: str = "") -> None:
-        """`origin` is what a profile calls the graph's steps."""
-        self.device_index = devices.index_of(device)
-        self.graph = Graph(devices.opened(self.device_index).capabilities)
+    def __init__(self, device_index: int, capabilities: Capabilities, origin: str) -> None:
+        self.device_index, self.graph = device_index, Graph(capabilities)
         self.graph.origin = origin
         self.storages: list[Storage] = []
         #: Where each input begins among a run's values.
@@ -100,6 +104,26 @@ class Inputs:
         return self.add(Storage(dtype, byte_count // dtype.size, alignment=address & -address))
 
 
+def planned[Result](device: devices.DeviceLike, origin: str, build: Callable[[Inputs], Result]) -> Result:
+    """Calls `build`, which makes a TensorPlan; and again, with smaller or safer schedules, while that is unsuitable.
+
+    `origin` is what a profile calls the graph's steps.
+    """
+    index = devices.index_of(device)
+    capabilities = devices.opened(index).capabilities
+    while True:
+        try:
+            return build(Inputs(index, capabilities, origin))
+        except Unsuitable as unsuitable:
+            tried, size = capabilities, min(capabilities.group_size, unsuitable.group_size)
+            if size < min(SMALL_GROUP, tried.group_size):
+                raise
+            size = size if size == tried.group_size else 1 << size.bit_length() - 1
+            capabilities = replace(devices.opened(index).capabilities, group_size=size)
+            if capabilities == tried:
+                raise
+
+
 class TensorPlan:
     """Runs a graph on tensors. Each run draws the `seeds` anew, and makes a tensor for each of the `outputs`."""
 
@@ -111,7 +135,8 @@ class TensorPlan:
         self._device_index, self._seeds, self._outputs = inputs.device_index, seeds, outputs or {}
         self._blueprints = list(self._outputs.values())
         signature = [*inputs.starts, *seeds, *self._outputs]
-        self._plan = Plan(inputs.graph, devices.opened(self._device_index), signature)
+        bind = functools.partial(first_use.bind, inputs.graph.capabilities)
+        self._plan = Plan(inputs.graph, devices.opened(self._device_index), signature, bind)
         self._run, self._starts = self._plan.run, [inputs.starts[memory] for memory in inputs.storages]
         #: The positions, among the tensors on the device, of those that it overwrites.
         self.written = {at for at, memory in enumerate(inputs.storages) if inputs.graph.is_overwritten(memory)}

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from anygpu.compiler.expressions import Storage
 from anygpu.compiler.graph import Graph
 from anygpu.compiler.memory_plan import byte_count, plan_memory
-from anygpu.compiler.scheduling import schedule
+from anygpu.compiler.scheduling import Scheduled, schedule
 from anygpu.lang.arguments import Late
 from anygpu.runtime.allocator import MemoryBlock
 from anygpu.runtime.device import Device
 from anygpu.runtime.launch import BoundCalls, Launch
+
+#: Makes `BoundCalls`, once it has seen to it that the calls can be trusted on the device.
+type Bind = Callable[[Device, Sequence[Scheduled], Sequence[Hashable]], BoundCalls]
 
 
 class _Stage(NamedTuple):
@@ -32,13 +35,13 @@ class Plan:
 
     __slots__ = ("_blanks", "_is_brief", "_stages", "calls")
 
-    def __init__(self, graph: Graph, device: Device, signature: Sequence[Storage | Late]) -> None:
+    def __init__(self, graph: Graph, device: Device, signature: Sequence[Storage | Late], bind: Bind) -> None:
         external = {entry for entry in signature if isinstance(entry, Storage)}
         scheduled = schedule(graph, external)
         handles = (dict.fromkeys(buffer.handle for buffer in call.buffers) for call, _ in scheduled)
         uses = [[handle for handle in each if isinstance(handle, Storage)] for each in handles]
         temporaries = dict.fromkeys(storage for each in uses for storage in each if storage not in external)
-        self.calls = BoundCalls(device, scheduled, [*temporaries, *signature])
+        self.calls = bind(device, scheduled, [*temporaries, *signature])
         #: The temporaries' places in a frame, which the stages fill.
         self._blanks, places = [None, 0] * len(temporaries), self.calls.places
         self._stages = []

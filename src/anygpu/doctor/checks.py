@@ -12,17 +12,17 @@ import torch
 from anygpu.backend.library import NAME
 from anygpu.backend.private.dispatcher import tree_leaves
 from anygpu.doctor import cases
+from anygpu.families import verdicts
 from anygpu.families.matmul.record import fast_paths
 from anygpu.families.records import FAMILIES
+from anygpu.families.safeguards import CUDA_C, LOOPS
 from anygpu.families.trial import KnownAnswer, compare
 from anygpu.lang.capabilities import Capabilities
 from anygpu.lang.dtypes import float32
 from anygpu.runtime.device import Device
 from anygpu.runtime.errors import DeviceIndexError
-from anygpu.runtime.findings import (
-    SPECTRAL_CONVOLUTION,
-)
-from anygpu.tuning.examiner import Fault
+from anygpu.runtime.examiner import Fault
+from anygpu.runtime.findings import FUSION, SPECTRAL_CONVOLUTION
 
 
 def _against_cpu(case: Callable[[cases.Given], Any], device: Device) -> float:
@@ -69,13 +69,17 @@ def _random_numbers(device: Device) -> None:
 def checks(capabilities: Capabilities) -> dict[str, KnownAnswer]:
     """Each computes on `anygpu:0`, which must be the device that it is given."""
 
-    def case(function: Callable[..., Any], *paths: str, **sizes: int) -> KnownAnswer:
-        return KnownAnswer(partial(_against_cpu, partial(function, **sizes)), paths)
+    def case(function: Callable[..., Any], *paths: str, family: str = LOOPS, **sizes: int) -> KnownAnswer:
+        return KnownAnswer(partial(_against_cpu, partial(function, **sizes)), paths, family)
 
     of_products, samples = fast_paths(capabilities, float32), 128 if capabilities.is_real_gpu else 4
     return {
         "copies": KnownAnswer(_copies),
-        **{name: answer for family in FAMILIES for name, answer in family.known_answers(capabilities).items()},
+        **{
+            name: each
+            for family in FAMILIES
+            for name, each in family.owning(family.known_answers(capabilities)).items()
+        },
         "element-wise": case(cases.elementwise),
         "conversions": case(cases.conversions),
         "integers": case(cases.integers),
@@ -88,14 +92,25 @@ def checks(capabilities: Capabilities) -> dict[str, KnownAnswer]:
         "losses": case(cases.losses),
         "random numbers": KnownAnswer(_random_numbers),
         "thin products": case(cases.thin_products, *of_products),
-        "long convolutions": case(cases.long_convolution, SPECTRAL_CONVOLUTION, samples=samples),
-        "eigenvalues": case(cases.spectra, *of_products),
-        "compiled training": case(cases.compiled_training, *of_products),
-        "CUDA kernels": case(cases.cuda_kernels),
+        "long convolutions": case(cases.long_convolution, SPECTRAL_CONVOLUTION, family="matmul", samples=samples),
+        "eigenvalues": case(cases.spectra, *of_products, family="dense"),
+        "compiled training": case(cases.compiled_training, *of_products, FUSION),
+        "CUDA kernels": case(cases.cuda_kernels, family=CUDA_C),
     }
+
+
+#: The other families that a check runs. Where one of those has failed, the check is not held against its own.
+ALSO_RUNS = {
+    "indexing": ("scatter", "sort", "scan"),
+    "pooling and resampling": ("sampling", "scatter", "sort"),
+    "losses": ("ctc", "scatter", "sort"),
+    "scatters": ("sort",),
+    "long convolutions": ("fourier",),
+    **dict.fromkeys(("thin products", "factorisations", "eigenvalues", "compiled training"), ("matmul",)),
+}
 
 
 def ask(name: str, device: Device) -> float | None:
     """The check of a fast path goes when the path does."""
     answer = checks(device.capabilities).get(name)
-    return answer.check(device) if answer else None
+    return verdicts.answered(answer, device.capabilities, device) if answer else None

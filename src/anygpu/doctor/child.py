@@ -7,9 +7,8 @@ import warnings
 
 from anygpu import backend
 from anygpu.lang.capabilities import Capabilities
-from anygpu.runtime import discovery
+from anygpu.runtime import discovery, examination
 from anygpu.runtime.device import Device
-from anygpu.tuning import examination
 
 
 def _open(capabilities: Capabilities) -> Device:

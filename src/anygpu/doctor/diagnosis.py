@@ -8,10 +8,12 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Literal, NamedTuple
 
-from anygpu.doctor.checks import ask, checks
+from anygpu.doctor.checks import ALSO_RUNS, ask, checks
+from anygpu.families import safeguards
+from anygpu.families.verdicts import cheapest_remedy, last_resort, paths_of
 from anygpu.runtime import children, discovery, findings
+from anygpu.runtime.examiner import Examiner, Fault, Unable
 from anygpu.runtime.findings import Findings
-from anygpu.tuning.examiner import Examiner, Fault, Unable
 
 CHILD = "anygpu.doctor.child"
 #: For one check, whose kernels may all have to be compiled.
@@ -49,7 +51,7 @@ class Doctor:
                 name = due.popleft()
                 outcome, remedy = self._examine(name, diagnosis.turned_off)
                 # Those that passed on a path which is now off have yet to pass on the next one.
-                due += [each for each in diagnosis.named("ok") if remedy.intersection(self.checks[each].paths)]
+                due += [each for each in diagnosis.named("ok") if remedy.intersection(self._paths(each))]
                 diagnosis.outcomes[name] = outcome
                 diagnosis.turned_off |= remedy
                 due = deque(dict.fromkeys(due))
@@ -74,21 +76,26 @@ class Doctor:
         except Fault as fault:
             if remedy := self._remedy(name, turned_off):
                 return Outcome("repaired", f"{fault}; turned off: {', '.join(sorted(remedy))}"), remedy
-            return Outcome("FAILED", str(fault)), remedy
+            is_explained = any(safeguards.is_barred(family, turned_off) for family in ALSO_RUNS.get(name, ()))
+            return Outcome("FAILED", str(fault)), frozenset([] if is_explained else [last_resort(self.checks[name])])
         return Outcome("ok", f"error {error:.0e}" if error else ""), frozenset()
 
     def _remedy(self, name: str, turned_off: frozenset[str]) -> frozenset[str]:
-        """The cheapest path without which the check passes, else all of its paths together, else nothing."""
-        paths = [path for path in self.checks[name].paths if path not in turned_off]
-        for remedy in filter(None, dict.fromkeys([*(frozenset([path]) for path in paths), frozenset(paths)])):
+        def passes_without(remedy: frozenset[str]) -> bool:
             try:
                 self._ask(name, turned_off | remedy)
             except (Fault, Unable):
-                continue
-            return remedy
-        return frozenset()
+                return False
+            return True
+
+        return cheapest_remedy((path for path in self._paths(name) if path not in turned_off), passes_without)
+
+    def _paths(self, name: str) -> tuple[str, ...]:
+        return paths_of(self.checks[name], self._capabilities)
 
     def _ask(self, name: str, turned_off: frozenset[str]) -> float | None:
+        # A family that has failed still takes its other checks.
+        turned_off -= {safeguards.everything(answer.family) for answer in self.checks.values()}
         if self._examiner is None or turned_off != self._paths_off_in_child:
             self._dismiss_child()
             command = children.command(CHILD, str(self._index))

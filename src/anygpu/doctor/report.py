@@ -29,7 +29,7 @@ def verdict(diagnosis: Diagnosis) -> str:
     if unchecked := diagnosis.named("not checked"):
         sentences += [f"Could not check: {', '.join(unchecked)}."]
     if failed := diagnosis.named("FAILED"):
-        sentences += [f"Do not trust these on this device: {', '.join(failed)}. Update its driver, and check again."]
+        sentences += [f"Failed, and left to the CPU: {', '.join(failed)}. Update the driver, and check again."]
     return " ".join(sentences)
 
 

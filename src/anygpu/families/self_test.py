@@ -1,22 +1,20 @@
-"""Turns off the fast paths that fail their known answers. Each is asked once for each driver, in a child process."""
+"""Turns off the matrix instructions that fail their known answers. Each is asked once a driver, in a child process."""
 
 from __future__ import annotations
 
-import hashlib
 import json
 import logging
 import threading
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import closing
-from pathlib import Path
 from typing import Any
 
 from anygpu.families.trial import KnownAnswer
+from anygpu.families.verdicts import CACHE, kernels_digest
 from anygpu.lang.capabilities import Capabilities
 from anygpu.runtime import cache, findings
-from anygpu.tuning.examiner import Examiner, Fault, Unable
+from anygpu.runtime.examiner import Examiner, Fault, Unable
 
-_CACHE = "self-tests"
 PATIENCE_SECONDS = 60
 
 _log = logging.getLogger("anygpu")
@@ -47,21 +45,14 @@ def _failing(answers: Mapping[str, KnownAnswer], capabilities: Capabilities, cas
             "update, or once %s is deleted.",
             chip,
             "; ".join(f"{name} {fault}" for name, fault in faults.items()),
-            cache.directory() / _CACHE,
+            cache.directory() / CACHE,
         )
     return list(faults)
 
 
-def _kernels_digest() -> str:
-    """A verdict holds for the code that earned it."""
-    package = Path(__file__).parents[1]
-    files = sorted(file for folder in ("lang", "families") for file in (package / folder).rglob("*.py"))
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
-
-
 def _faults(answers: Mapping[str, KnownAnswer], capabilities: Capabilities, case: Any) -> dict[str, str]:
-    key = repr([_kernels_digest(), capabilities.identity, sorted(capabilities.instructions), list(answers), case])
-    if stored := cache.read(_CACHE, key):
+    key = repr([kernels_digest(), capabilities.identity, sorted(capabilities.instructions), list(answers), case])
+    if stored := cache.read(CACHE, key):
         return json.loads(stored)
     faults = {}
     with closing(Examiner(capabilities)) as examiner:
@@ -70,5 +61,5 @@ def _faults(answers: Mapping[str, KnownAnswer], capabilities: Capabilities, case
                 examiner.ask(answer.check, PATIENCE_SECONDS)
             except Fault as fault:
                 faults[name] = str(fault)
-    cache.write(_CACHE, key, json.dumps(faults).encode())
+    cache.write(CACHE, key, json.dumps(faults).encode())
     return faults

@@ -12,10 +12,11 @@ import numpy as np
 from anygpu.compiler.expressions import Storage
 from anygpu.compiler.graph import Graph, Node
 from anygpu.compiler.plan import Plan
+from anygpu.families import safeguards
 from anygpu.lang.dtypes import DType, bfloat16, float16, float32, float64, tfloat32
 from anygpu.runtime.allocator import MemoryBlock
 from anygpu.runtime.device import Device
-from anygpu.tuning.examiner import Fault
+from anygpu.runtime.examiner import Fault
 
 #: The relative error of rounding to nearest.
 ROUNDING = {bfloat16: 2.0**-8, float16: 2.0**-11, tfloat32: 2.0**-11, float32: 2.0**-24, float64: 2.0**-53}
@@ -28,6 +29,10 @@ class KnownAnswer(NamedTuple):
     check: Callable[[Device], float | None]
     #: The fast paths that it may take, from the least to the most costly to lose.
     paths: tuple[str, ...] = ()
+    #: Whose code is made safer if it fails.
+    family: str = safeguards.LOOPS
+    #: What goes if nothing else helps, where that is less than all the family's kernels.
+    last_resort: str = ""
 
 
 def encode(numbers: np.ndarray, dtype: DType) -> np.ndarray:
@@ -100,7 +105,7 @@ class Trial:
         """Returns what launches the graph."""
         for result in results:
             self._block(result)
-        plan = Plan(self.graph, self._device, list(self._memory))
+        plan = Plan(self.graph, self._device, list(self._memory), safeguards.bind)
         return partial(plan.run, [part for block in self._memory.values() for part in (block.buffer, block.offset)])
 
     def read(self, node: Node) -> np.ndarray:

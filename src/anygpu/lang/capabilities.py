@@ -38,6 +38,8 @@ class Capabilities:
     flushes_subnormals: bool = False
     #: Whether the compiler gives all work-items the same value of a negated float that lives across a barrier.
     shares_negations: bool = False
+    #: Whether the source passes through Mesa's front end for SPIR-V, which crashes on hints and misjudges padding.
+    through_spirv: bool = False
     #: Whether the system may reset the device when a launch takes seconds.
     has_watchdog: bool = False
     #: Whether 64-bit words have atomic operations.
@@ -50,9 +52,9 @@ class Capabilities:
     compensates: bool = False
     #: Whether those instructions are replaced by their plain twins.
     emulated: bool = False
-    #: Whether they must pass the self-test before their first use.
+    #: Whether those instructions, and each family of kernels, must pass a known answer before their first use.
     needs_self_test: bool = False
-    #: The fast paths that failed in `anygpu doctor`, by their names in `anygpu.runtime.findings`.
+    #: The paths that failed a known answer, as `anygpu.runtime.findings` and `anygpu.families.safeguards` name them.
     turned_off: frozenset[str] = frozenset()
     identity: Identity = Identity()  # noqa: RUF009
 

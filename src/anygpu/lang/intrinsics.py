@@ -59,6 +59,12 @@ FUNCTIONS: Table = {
     **_taking(_FLOAT, names="convert_saturating convert_to_nearest convert_toward_zero"),
 }
 
+#: The functions that mean something else for a vector than for each of its lanes.
+ACROSS_LANES = frozenset(
+    _taking(names="any all select shuffle shuffle2 dot cross length distance normalize")
+    | _taking(names="fast_length fast_distance fast_normalize")
+)
+
 #: Each takes a pointer first, and gives what that pointed at before.
 ATOMICS: Table = {
     **_taking(_WORD, names="increment"),

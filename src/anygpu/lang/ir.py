@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from enum import Flag, auto
 from typing import Literal
 
 from anygpu.lang.dtypes import DType, Number
@@ -23,6 +24,15 @@ Operation = Literal[
 
 class KernelError(Exception):
     """A kernel breaks a rule of the language or a limit of its device."""
+
+
+class Safeguard(Flag):
+    """Slower code, for a compiler that gets the usual code wrong."""
+
+    NONE = 0
+    #: Vectors are still loaded and stored whole, but computed lane by lane.
+    NO_VECTORS = auto()
+    NO_OPTIMISATION = auto()
 
 
 @dataclass(eq=False)
@@ -150,9 +160,12 @@ class Trace:
     """One kernel's statements, and the arrays that are declared before them."""
 
     group_size: int
+    safeguards: Safeguard = Safeguard.NONE
     body: Scope = field(default_factory=Scope)
     arrays: list[Array] = field(default_factory=list)
     has_barrier: bool = False
+    #: The names of those that it calls, each with the type of its result.
+    functions: set[tuple[str, DType]] = field(default_factory=set)
     #: Whether the same memory may be written as one type and read as another, which C otherwise rules out.
     puns_types: bool = False
     #: The number of this launch's first workgroup, if it is a part of a longer one.
@@ -193,8 +206,8 @@ def current_trace() -> Trace:
 
 
 @contextmanager
-def tracing(group_size: int) -> Iterator[Trace]:
-    trace = Trace(group_size)
+def tracing(group_size: int, safeguards: Safeguard = Safeguard.NONE) -> Iterator[Trace]:
+    trace = Trace(group_size, safeguards)
     token = _current.set(trace)
     try:
         yield trace

@@ -6,7 +6,7 @@ import struct
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from anygpu.lang import ir
 from anygpu.lang.arguments import Buffer, Late, Leaves, Parameter
@@ -26,6 +26,13 @@ def _pack_code(dtype: DType) -> str:
     return code if dtype.kind == "signed" else code.upper()
 
 
+class Traced(NamedTuple):
+    #: Gives the source, with a suffix on its global names.
+    printed: Callable[[str], str]
+    #: As in `Trace`.
+    functions: frozenset[tuple[str, DType]]
+
+
 @dataclass(frozen=True, eq=False)
 class KernelCall:
     """`function(*arguments)`, run by `groups` workgroups of `group_size` work-items.
@@ -40,6 +47,7 @@ class KernelCall:
     group_size: int
     #: Whether one workgroup may wait for another, so that all must be in one launch.
     groups_may_wait: bool = False
+    safeguards: ir.Safeguard = ir.Safeguard.NONE
 
     @cached_property
     def _leaves(self) -> Leaves:
@@ -48,7 +56,7 @@ class KernelCall:
     @property
     def key(self) -> Hashable:
         """Equal for calls that share a program."""
-        return self.function, self.group_size, self._leaves.key
+        return self.function, self.group_size, self.safeguards, self._leaves.key
 
     @property
     def buffers(self) -> list[Buffer]:
@@ -81,11 +89,11 @@ class KernelCall:
         return self.function.__name__.strip("_") + "_kernel"
 
     def source(self, capabilities: Capabilities, dialect: type[Printer] = OpenCL) -> str:
-        return self.traced(capabilities, dialect)("")
+        return self.traced(capabilities, dialect).printed("")
 
-    def traced(self, capabilities: Capabilities, dialect: type[Printer]) -> Callable[[str], str]:
-        """Checks the call against the device's limits. The result gives its source, with a suffix on global names."""
-        with ir.tracing(self.group_size) as trace:
+    def traced(self, capabilities: Capabilities, dialect: type[Printer]) -> Traced:
+        """Also checks the call against the device's limits."""
+        with ir.tracing(self.group_size, self.safeguards) as trace:
             self.function(*self.arguments)
         private_limit = _PRIVATE_BYTES_ACROSS_BARRIER if trace.has_barrier else capabilities.private_bytes
         for what, needed, limit in (
@@ -104,4 +112,4 @@ class KernelCall:
                 raise TypeError("this device has no float64; convert the tensors to float32, or keep them on the CPU")
             return source
 
-        return printed
+        return Traced(printed, frozenset(trace.functions))

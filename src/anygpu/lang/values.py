@@ -13,6 +13,8 @@ from anygpu.lang import intrinsics, ir
 from anygpu.lang.dtypes import DType, Number, bfloat16, bool_, float32, int32, uint16, uint32
 
 WIDTHS = (1, 2, 4, 8, 16)
+#: The operations that only move a vector's bits, or need it whole.
+_ON_WHOLE_VECTORS = frozenset({"copy", "spread", "join", "lanes", "reinterpret", "load", "matrix"})
 
 
 def _binary(operation: ir.Operation, *, reflected: bool = False) -> Callable[[Value, Operand], Value]:
@@ -105,9 +107,25 @@ Int = Value | int
 def let(dtype: DType, width: int, operation: ir.Operation, *operands: ir.Symbol, detail: object = None) -> Value:
     if width not in WIDTHS:
         raise ir.KernelError(f"vectors have one of {WIDTHS} lanes, not {width}")
+    trace = ir.current_trace()
+    if operation == "function":
+        trace.functions.add((str(detail), dtype))
+    if trace.safeguards and ir.Safeguard.NO_VECTORS in trace.safeguards and _has_lanes(width, operation, detail):
+        by_lane = ([_lane(operand, lane) for operand in operands] for lane in range(width))
+        return vector([let(dtype, 1, operation, *scalars, detail=detail) for scalars in by_lane])
     result = Value(dtype, width)
-    ir.current_trace().emit(ir.Let(result, operation, operands, detail), operands, (result,))
+    trace.emit(ir.Let(result, operation, operands, detail), operands, (result,))
     return result
+
+
+def _has_lanes(width: int, operation: ir.Operation, detail: object) -> bool:
+    return width > 1 and operation not in _ON_WHOLE_VECTORS and detail not in intrinsics.ACROSS_LANES
+
+
+def _lane(operand: ir.Symbol, lane: int) -> ir.Symbol:
+    if operand.literal is not None:
+        return literal(operand.literal, operand.dtype)
+    return operand if operand.width == 1 else let(operand.dtype, 1, "lanes", operand, detail=(lane,))
 
 
 def literal(number: Number, dtype: DType, width: int = 1) -> Value:

@@ -66,7 +66,7 @@ class _Refusal:
 
 
 class Device:
-    def __init__(self, description: Description) -> None:
+    def __init__(self, description: Description, *, compiles_in_children: bool = False) -> None:
         self.description = description
         self.capabilities = description.capabilities
         with keeping_signal_handlers():
@@ -82,7 +82,7 @@ class Device:
         self._watcher = self._watch if self.capabilities.has_watchdog else None
         self._unflushed_cost = 0
         self._budget = watchdog.budget(self.capabilities)
-        self.programs = Programs(self._driver, description)
+        self.programs = Programs(self._driver, description, in_children=compiles_in_children)
         self.allocator = Allocator(self._create_buffer, self.capabilities.buffer_bytes, self.capabilities.memory_bytes)
         has_copy_engine = self.capabilities.parallel_groups
         self.stages = Stages(self._driver, self._enqueue_now, self.allocator, self._create_buffer, has_copy_engine)

@@ -149,5 +149,5 @@ def open_device(index: int) -> Device:
                     _log.warning("%s `anygpu devices` tells what to install.", cpu_notice(description))
             if index not in found.opened:
                 capabilities = findings.applied(description.capabilities)
-                found.opened[index] = Device(replace(description, capabilities=capabilities))
+                found.opened[index] = Device(replace(description, capabilities=capabilities), compiles_in_children=True)
     return found.opened[index]

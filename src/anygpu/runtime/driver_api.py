@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import numpy as np
 
 from anygpu.lang.dialects.printer import Printer
+from anygpu.lang.dtypes import DType
 from anygpu.lang.kernel import KernelCall
 
 if TYPE_CHECKING:
@@ -32,6 +33,8 @@ class Event(Protocol):
 
 class Kernel(Protocol):
     source: str
+    #: Those that it calls, as in `Trace`. The runtime sets this.
+    functions: frozenset[tuple[str, DType]]
 
     def bind(self, call: KernelCall, places: Mapping[Any, int], constants: list[Any]) -> Any:
         """The `binding` of a `Launch`, which explains the arguments."""
@@ -81,7 +84,7 @@ class Driver(Protocol):
 
     def create_queue(self, *, timed: bool = False) -> Queue: ...
 
-    def compile(self, source: str) -> tuple[Any, bytes]:
+    def compile(self, source: str, optimises: bool) -> tuple[Any, bytes]:
         """A program, and a binary that `load` takes. Both raise BuildError."""
 
     def load(self, binary: bytes) -> Any: ...

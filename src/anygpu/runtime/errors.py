@@ -3,6 +3,8 @@
 import itertools
 from typing import ClassVar, Self
 
+from anygpu.lang.ir import KernelError
+
 #: What a kernel reports in the first word of its device's fault record. For an index, its value and the size follow.
 BAD_INDEX = 1
 #: The line of the assertion follows.
@@ -28,6 +30,14 @@ class ForkError(RuntimeError):
 
 class BuildError(RuntimeError):
     """The driver's compiler rejected a program."""
+
+
+class Unsuitable(KernelError, BuildError):
+    """A kernel cannot serve as it was planned. A new plan may, whose workgroups have at most `group_size` items."""
+
+    def __init__(self, message: str, group_size: int = 0) -> None:
+        super().__init__(message)
+        self.group_size = group_size
 
 
 class OutOfDeviceMemory(RuntimeError):

@@ -17,9 +17,10 @@ import platformdirs
 from anygpu.lang.capabilities import Capabilities, Identity
 from anygpu.runtime import cache
 
-#: The fast paths that can be turned off, besides each matrix instruction.
+#: The fast paths that can be turned off, besides each matrix instruction and those in `anygpu.families.safeguards`.
 COMPENSATION = "float32 in pieces"
 FUSED_ATTENTION = "fused attention"
+FUSION = "fusion across operators"
 MATRIX_ATTENTION = "attention on matrix units"
 SPECTRAL_CONVOLUTION = "convolution by FFT"
 TUNED_SCHEDULES = "tuned schedules"
@@ -76,9 +77,9 @@ def applied(capabilities: Capabilities) -> Capabilities:
     turned_off, failing = read(capabilities.identity)
     if failing:
         _log.warning(
-            "anygpu: DO NOT TRUST these on %s, where `anygpu doctor` found them to fail: %s. Update the driver, or "
-            "choose another device with ANYGPU_DEVICES.",
+            "anygpu: on %s, `anygpu doctor` found these to fail: %s. Turned off, with the CPU in place of missing "
+            "kernels: %s. Update the driver, or choose another device with ANYGPU_DEVICES.",
             capabilities.identity.chip,
-            ascii("; ".join(sorted(failing))),
+            *(ascii("; ".join(sorted(names))) for names in (failing, turned_off)),
         )
     return without(capabilities, turned_off) if turned_off else capabilities

@@ -17,11 +17,15 @@ def _minimal(real: Capabilities) -> Capabilities:
         buffer_bytes=min(real.buffer_bytes, Capabilities.buffer_bytes),
         memory_bytes=real.memory_bytes,
         shares_negations=real.shares_negations,
+        through_spirv=real.through_spirv,
+        needs_self_test=real.needs_self_test,
     )
 
 
 def _emulating(instructions: frozenset[str]) -> Callable[[Capabilities], Capabilities]:
-    return lambda real: replace(_minimal(real), float64=real.float64, instructions=instructions, emulated=True)
+    return lambda real: replace(
+        _minimal(real), float64=real.float64, instructions=instructions, emulated=True, needs_self_test=False
+    )
 
 
 def _on_display(real: Capabilities, buffer_bytes: int, **limits: Any) -> Capabilities:

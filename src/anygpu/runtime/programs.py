@@ -4,66 +4,76 @@ from __future__ import annotations
 
 import hashlib
 import logging
-import os
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from anygpu.lang.ir import KernelError
-from anygpu.lang.kernel import KernelCall
-from anygpu.runtime import cache, footprint
+from anygpu.lang.ir import Safeguard
+from anygpu.lang.kernel import KernelCall, Traced
+from anygpu.runtime import cache, compilers, footprint
 from anygpu.runtime.description import Description
 from anygpu.runtime.driver_api import Driver, Kernel
-from anygpu.runtime.errors import BuildError
+from anygpu.runtime.errors import BuildError, Unsuitable
 from anygpu.runtime.signals import keeping_signal_handlers
 
 _BATCH_KERNELS = 8
 _PROGRESS_SECONDS = 5
 #: Of binaries and sources, for each device. A program that makes way lives on in its Plans, and on disk.
 _LIMIT_BYTES = 64 << 20
+#: What is tried, in turn, for a kernel that the compiler fails on.
+_SAFER = Safeguard.NO_VECTORS, Safeguard.NO_VECTORS | Safeguard.NO_OPTIMISATION
 
 _log = logging.getLogger("anygpu")
 
 
 class _Wanted(NamedTuple):
-    key: Hashable
-    name: str
-    group_size: int
+    call: KernelCall
+    traced: Traced
     source: str
-    printed: Callable[[str], str]
+
+    @property
+    def optimises(self) -> bool:
+        return Safeguard.NO_OPTIMISATION not in self.call.safeguards
 
 
 @dataclass
 class _Built:
     digest: str
     program: Any
-    byte_count: int
+    binary_bytes: int
+    source_bytes: int = 0
     #: Those of its kernels that are in use.
     keys: list[Hashable] = field(default_factory=list)
 
 
 class Programs:
-    def __init__(self, driver: Driver, description: Description) -> None:
-        self._driver = driver
+    def __init__(self, driver: Driver, description: Description, *, in_children: bool = False) -> None:
+        self.driver = driver
         self._description = description
+        self._compilers = compilers.for_target(driver.target, description.capabilities) if in_children else None
         #: Each with the digest of its program.
         self._kernels: dict[Hashable, tuple[Kernel, str]] = {}
         #: The least recently used first.
         self._programs: OrderedDict[str, _Built] = OrderedDict()
+        #: Why the compiler failed on these kernels, however safe their code.
+        self._hopeless: dict[Hashable, str] = {}
+        self._has_warned = False
         self._lock = threading.RLock()
         #: How many kernels the driver compiled from source, and how many came from the disk.
         self.compiled = self.loaded = 0
 
     def kernels(self, calls: Sequence[KernelCall]) -> list[Kernel]:
+        """Raises Unsuitable for a kernel that the driver cannot build or run."""
         keys = [call.key for call in calls]
         with self._lock:
             if missing := {key: call for key, call in zip(keys, calls, strict=True) if key not in self._kernels}:
                 with keeping_signal_handlers():
-                    self._provide(missing)
+                    self._provide([*map(self._wanted, missing.values())])
             found = [self._kernels[key] for key in keys]
             for _, digest in found:
                 self._programs.move_to_end(digest)
@@ -73,38 +83,41 @@ class Programs:
 
     @property
     def byte_count(self) -> int:
-        return sum(built.byte_count for built in self._programs.values())
+        return sum(built.binary_bytes + built.source_bytes for built in self._programs.values())
 
     def _shrink(self) -> None:
         excess = self.byte_count - _LIMIT_BYTES
         while excess > 0:
-            oldest = next(iter(self._programs.values()))
+            _, oldest = self._programs.popitem(last=False)
             for key in oldest.keys:
                 self._kernels.pop(key, None)
-            excess -= self._programs.pop(oldest.digest).byte_count
+            excess -= oldest.binary_bytes + oldest.source_bytes
 
-    def _provide(self, calls: dict[Hashable, KernelCall]) -> None:
-        unbuilt = []
-        for key, call in calls.items():
-            printed = call.traced(self._description.capabilities, self._driver.dialect)
-            wanted = _Wanted(key, call.name, call.group_size, printed(""), printed)
-            if not self._load(wanted):
-                unbuilt.append(wanted)
-        # Each program costs a fixed time, for the headers. Drivers that compile in parallel get several at once.
-        batches = [unbuilt[start : start + _BATCH_KERNELS] for start in range(0, len(unbuilt), _BATCH_KERNELS)]
-        threads = 1 if self._description.kind == "CPU" else os.cpu_count()
-        pool, done, reported = ThreadPoolExecutor(threads), 0, time.monotonic()
+    def _wanted(self, call: KernelCall) -> _Wanted:
+        if self._hopeless and call.key in self._hopeless:
+            raise Unsuitable(self._hopeless[call.key], call.group_size // 2)
+        traced = call.traced(self._description.capabilities, self.driver.dialect)
+        return _Wanted(call, traced, traced.printed(""))
+
+    def _batches(self, unbuilt: list[_Wanted]) -> Iterator[list[_Wanted]]:
+        """Each program costs a fixed time, for the headers."""
+        for optimises in (True, False):
+            alike = [wanted for wanted in unbuilt if wanted.optimises is optimises]
+            yield from (alike[start : start + _BATCH_KERNELS] for start in range(0, len(alike), _BATCH_KERNELS))
+
+    def _provide(self, all_wanted: list[_Wanted]) -> None:
+        unbuilt = [wanted for wanted in all_wanted if not self._load(wanted)]
+        batches, done, reported = [*self._batches(unbuilt)], 0, time.monotonic()
+        pool = ThreadPoolExecutor(self._compilers.count if self._compilers else 1)
         try:
-            for batch, built in zip(
-                batches, (pool.map if len(batches) > 1 else map)(self._compile, batches), strict=True
-            ):
+            outcomes = (pool.map if len(batches) > 1 else map)(self._compile, batches)
+            for batch, outcome in zip(batches, outcomes, strict=True):
                 for number, wanted in enumerate(batch):
-                    try:
-                        self._keep(wanted, built, f"_{number}")
-                    except self._driver.Error as error:
-                        # Apple's driver finishes compiling only now.
-                        raise self._refusal(wanted, f"refused it after compiling ({error})") from None
-                self.compiled, done = self.compiled + len(batch), done + len(batch)
+                    if isinstance(outcome, BuildError):
+                        self._keep_new(wanted, self._compile_safely(wanted, outcome if len(batch) == 1 else None), "_0")
+                    else:
+                        self._keep_new(wanted, outcome, f"_{number}")
+                done += len(batch)
                 if done < len(unbuilt) and time.monotonic() - reported > _PROGRESS_SECONDS:
                     _log.warning(
                         "anygpu: compiled %d of %d kernels; later runs load them from disk", done, len(unbuilt)
@@ -113,42 +126,77 @@ class Programs:
         finally:
             pool.shutdown(cancel_futures=True)
 
-    def _cache_key(self, source: str) -> str:
-        return f"{self._driver.target}\n{source}"
+    def _cache_key(self, source: str, optimises: bool) -> str:
+        return f"{self.driver.target}{'' if optimises else ' unoptimised'}\n{source}"
 
-    def _refusal(self, wanted: _Wanted, cause: str) -> KernelError:
-        return KernelError(f"{wanted.name} cannot run on {self._description.name}, whose driver {cause}")
+    def _refusal(self, call: KernelCall, cause: str, group_size: int) -> Unsuitable:
+        return Unsuitable(f"{call.name} cannot run on {self._description.name}, whose driver {cause}", group_size)
 
     def _keep(self, wanted: _Wanted, built: _Built, suffix: str) -> None:
-        built = self._programs.setdefault(built.digest, built)
-        kernel = self._driver.kernel(built.program, wanted.name + suffix, wanted.source)
-        if (limit := self._driver.group_limit(kernel)) is not None and limit < wanted.group_size:
-            raise self._refusal(wanted, f"allows it {limit} work-items in a group, where it needs {wanted.group_size}")
-        footprint.note(len(wanted.source) + (0 if built.keys else built.byte_count))
-        built.byte_count += len(wanted.source)
-        built.keys.append(wanted.key)
-        self._kernels[wanted.key] = kernel, built.digest
+        call, built = wanted.call, self._programs.setdefault(built.digest, built)
+        kernel = self.driver.kernel(built.program, call.name + suffix, wanted.source)
+        if (limit := self.driver.group_limit(kernel)) is not None and limit < call.group_size:
+            raise self._refusal(
+                call, f"allows it {limit} work-items in a group, where it needs {call.group_size}", limit
+            )
+        kernel.functions = wanted.traced.functions
+        footprint.note(len(wanted.source) + (0 if built.keys else built.binary_bytes))
+        built.source_bytes += len(wanted.source)
+        built.keys.append(call.key)
+        self._kernels[call.key] = kernel, built.digest
+
+    def _keep_new(self, wanted: _Wanted, built: _Built, suffix: str) -> None:
+        cache.write("kernels", self._cache_key(wanted.source, wanted.optimises), f"{built.digest} {suffix}".encode())
+        self.compiled += 1
+        try:
+            self._keep(wanted, built, suffix)
+        except self.driver.Error as error:
+            # Apple's driver finishes compiling only now.
+            cause = f"refused it after compiling ({error})"
+            raise self._refusal(wanted.call, cause, wanted.call.group_size // 2) from None
 
     def _load(self, wanted: _Wanted) -> bool:
         """Take a kernel from the disk, if it is there. A kernel's entry names the program that it was compiled in."""
-        digest, _, suffix = (cache.read("kernels", self._cache_key(wanted.source)) or b"").decode().partition(" ")
+        entry = cache.read("kernels", self._cache_key(wanted.source, wanted.optimises))
+        digest, _, suffix = (entry or b"").decode().partition(" ")
         try:
             if digest not in self._programs and (binary := digest and cache.read("programs", digest)):
-                self._programs[digest] = _Built(digest, self._driver.load(binary), len(binary))
+                self._programs[digest] = _Built(digest, self.driver.load(binary), len(binary))
             if digest not in self._programs:
                 return False
             self._keep(wanted, self._programs[digest], suffix)
-        except (self._driver.Error, BuildError):
+        except (self.driver.Error, BuildError):
             # The driver changed without saying so; the source still serves.
             return False
         self.loaded += 1
         return True
 
-    def _compile(self, batch: Sequence[_Wanted]) -> _Built:
-        source = "\n".join(wanted.printed(f"_{number}") for number, wanted in enumerate(batch))
-        program, binary = self._driver.compile(source)
-        digest = hashlib.sha256(self._cache_key(source).encode()).hexdigest()
+    def _compile(self, batch: Sequence[_Wanted]) -> _Built | BuildError:
+        source = "\n".join(wanted.traced.printed(f"_{number}") for number, wanted in enumerate(batch))
+        names, optimises = [f"{wanted.call.name}_{number}" for number, wanted in enumerate(batch)], batch[0].optimises
+        try:
+            program, binary = None, self._compilers and self._compilers.binary(source, names, optimises)
+            with suppress(self.driver.Error, BuildError):
+                program = binary and self.driver.load(binary)
+            if not (binary and program):
+                program, binary = self.driver.compile(source, optimises)
+        except BuildError as error:
+            return error
+        digest = hashlib.sha256(self._cache_key(source, optimises).encode()).hexdigest()
         cache.write("programs", digest, binary)
-        for number, wanted in enumerate(batch):
-            cache.write("kernels", self._cache_key(wanted.source), f"{digest} _{number}".encode())
         return _Built(digest, program, len(binary))
+
+    def _compile_safely(self, wanted: _Wanted, failure: BuildError | None) -> _Built:
+        """Compiles the kernel alone, in ever safer code. `failure` is that of the first attempt, if that was made."""
+        call = wanted.call
+        attempts = dict.fromkeys([call.safeguards, *(call.safeguards | each for each in _SAFER)])
+        for safeguards in [*attempts][bool(failure) :]:
+            outcome = self._compile([self._wanted(replace(call, safeguards=safeguards))])
+            if isinstance(outcome, _Built):
+                if failure and not self._has_warned:
+                    self._has_warned = True
+                    _log.warning("anygpu uses safer and slower code for %s, since %.300s", call.name, failure)
+                return outcome
+            failure = failure or outcome
+        self._hopeless[call.key] = str(failure)
+        raise Unsuitable(str(failure), call.group_size // 2)

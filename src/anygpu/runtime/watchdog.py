@@ -7,6 +7,7 @@ is read here: a launch's length is bounded from its work, at the speed of the sl
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from anygpu.lang import ir
@@ -57,5 +58,5 @@ def in_parts(call: KernelCall, work: Work, capabilities: Capabilities) -> list[t
         groups = min(share, call.groups - first)
         arguments = call.function, Parameter(first, name="first_group"), call.arguments
         amounts = (amount * groups // call.groups for amount in (work.bytes, work.operations))
-        parts.append((KernelCall(_part, arguments, groups, call.group_size), Work(work.label, *amounts)))
+        parts.append((replace(call, function=_part, arguments=arguments, groups=groups), Work(work.label, *amounts)))
     return parts if len(parts) > 1 and parts[0][0].argument_bytes <= capabilities.argument_bytes else [(call, work)]

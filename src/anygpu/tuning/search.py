@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from anygpu.lang.capabilities import Capabilities
 from anygpu.lang.dtypes import DType
-from anygpu.tuning.examiner import Examiner, Fault, Hang, Unable
+from anygpu.runtime.examiner import Examiner, Fault, Hang, Unable
 from anygpu.tuning.results import DEFAULT, Result, Table
 
 #: Less than this is within the noise of timing.

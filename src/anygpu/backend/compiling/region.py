@@ -5,6 +5,7 @@ It is traced with the sizes of the call at hand, so symbolic shapes are plain nu
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from torch import fx
 from anygpu.backend import aliasing
 from anygpu.backend.compiling import nodes
 from anygpu.backend.compiling.layouts import Layouts
-from anygpu.backend.device import storage
+from anygpu.backend.device import devices, storage
 from anygpu.backend.library import aten, is_ours
 from anygpu.backend.operators.table import torch_dtype
 from anygpu.backend.overlap import is_dense
@@ -22,11 +23,12 @@ from anygpu.backend.planning import stand_in
 from anygpu.backend.private import dispatcher
 from anygpu.backend.private.dispatcher import tree_map_only
 from anygpu.backend.private.memory import placed_like
-from anygpu.backend.tensor_plan import Inputs, TensorPlan
+from anygpu.backend.tensor_plan import Inputs, TensorPlan, planned
 from anygpu.backend.tracing import Tracer
 from anygpu.compiler.expressions import Storage
 from anygpu.compiler.graph import EXPENSIVE
 from anygpu.lang.ir import KernelError
+from anygpu.runtime.findings import FUSION
 
 #: Gives one result, from a run's inputs and the tensors that it allocated.
 Builder = Callable[[list[Any], list[Any]], Any]
@@ -49,8 +51,15 @@ class Region:
         self.outputs = [node for node in members if not inside.issuperset(node.users)]
 
     def plan(self, inputs: list[Any]) -> Routine:
-        stand_ins, outputs = Inputs(self.device), set(self.outputs)
-        tracer = Tracer(stand_ins.graph)
+        if len(self.nodes) > 1 and FUSION in devices.opened(self.device).capabilities.turned_off:
+            raise Refused(None)
+        try:
+            return planned(self.device, "", functools.partial(self._routine, inputs))
+        except (KernelError, TypeError) as error:
+            raise Refused(None) from error
+
+    def _routine(self, inputs: list[Any], stand_ins: Inputs) -> Routine:
+        tracer, outputs = Tracer(stand_ins.graph), set(self.outputs)
         with dispatcher.plain_dispatch():
             metas = stand_in(tracer, stand_ins, inputs)
             values = dict(zip(self.inputs, metas, strict=True))
@@ -60,10 +69,7 @@ class Region:
                     _place_if_worthwhile(tracer, node, values[node], node in outputs)
                 except Exception as error:
                     raise Refused(node) from error
-            try:
-                return Routine(tracer, stand_ins, inputs, metas, [values[node] for node in self.outputs])
-            except (KernelError, TypeError) as error:
-                raise Refused(None) from error
+            return Routine(tracer, stand_ins, inputs, metas, [values[node] for node in self.outputs])
 
     def _trace(self, tracer: Tracer, node: fx.Node, values: dict[fx.Node, Any]) -> Any:
         op: Any = node.target

@@ -19,6 +19,7 @@ from anygpu.cuda_c.block import has_warps
 from anygpu.cuda_c.program import Program
 from anygpu.lang import dtypes
 from anygpu.lang.arguments import FAULT, Buffer
+from anygpu.lang.capabilities import Capabilities
 from anygpu.lang.dtypes import DType
 from anygpu.lang.kernel import KernelCall
 from anygpu.runtime import footprint
@@ -80,10 +81,10 @@ class CudaKernel:
                 if wanted.variable.type is dtypes.float64:
                     raise TypeError(f"this device has no float64, so `{wanted.variable.name}` cannot be a double")
 
-        def make_call(given: StandIns) -> KernelCall:
+        def make_call(given: StandIns, capabilities: Capabilities) -> KernelCall:
             # A launch that may report a fault makes the next wait read the report.
             fault = Buffer(FAULT if program.may_fault else None, dtypes.int64)
-            return program.call(device.capabilities, grid, block, shared_bytes, given, fault)
+            return program.call(capabilities, grid, block, shared_bytes, given, fault)
 
         if blocks:
             self._launcher.launch((grid, block, shared_bytes), checked, make_call)

@@ -13,18 +13,19 @@ from torch.autograd.graph import increment_version
 
 from anygpu.backend.device import devices
 from anygpu.backend.library import NAME, is_ours
-from anygpu.backend.tensor_plan import Inputs, TensorPlan, describe
+from anygpu.backend.tensor_plan import Inputs, TensorPlan, describe, planned
 from anygpu.compiler.expressions import Storage
 from anygpu.compiler.plan_cache import PlanCache
 from anygpu.compiler.steps import Handwritten
 from anygpu.lang.accesses import Accesses, accesses_of
 from anygpu.lang.arguments import Buffer, Parameter
+from anygpu.lang.capabilities import Capabilities
 from anygpu.lang.dtypes import DType, Number
 from anygpu.lang.kernel import KernelCall
 
 #: What a kernel gets for a launch's arguments, in their order.
 StandIns = tuple[Buffer | Parameter | None, ...]
-MakeCall = Callable[[StandIns], KernelCall]
+MakeCall = Callable[[StandIns, Capabilities], KernelCall]
 #: A workgroup's number is an int32.
 _MOST_GROUPS = (1 << 31) - 1
 
@@ -100,15 +101,16 @@ class Launcher:
         numbers: list[int] = []
         describe(arguments.tensors, key, values, numbers, False)
         whole = tuple(key)
-        plan = self._plans.get(whole) or self._plans.add(whole, self._plan(arguments, make_call))
+        plan = self._plans.get(whole) or self._plans.add(
+            whole, planned(arguments.device, "", functools.partial(self._plan, arguments, make_call))
+        )
         plan.run(values + arguments.numbers, numbers)
         if plan.written:
             # So that autograd refuses a tensor that it saved before this launch.
             increment_version([arguments.tensors[position] for position in plan.written])
 
-    def _plan(self, arguments: Arguments, make_call: MakeCall) -> TensorPlan:
-        inputs = Inputs(arguments.device)
-        call = make_call(arguments.stand_ins(inputs))
+    def _plan(self, arguments: Arguments, make_call: MakeCall, inputs: Inputs) -> TensorPlan:
+        call = make_call(arguments.stand_ins(inputs), inputs.graph.capabilities)
         written, may_wait = self._accesses.get(call.key) or self._accesses.add(call.key, accesses_of(call))
         handles = (buffer.handle for position, buffer in enumerate(call.buffers) if position in written)
         writes = tuple(handle for handle in handles if isinstance(handle, Storage))

@@ -62,7 +62,7 @@ class Kernel:
         if groups:
             signature = groups, group_size, Leaves.of(baked).key if baked else None
             self._launcher.launch(
-                signature, checked, lambda given: KernelCall(self._traced, (given, baked), groups, group_size)
+                signature, checked, lambda given, _: KernelCall(self._traced, (given, baked), groups, group_size)
             )
 
     def _add(self, checked: Arguments, position: int, argument: Any) -> None:

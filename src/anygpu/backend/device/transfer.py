@@ -15,6 +15,7 @@ from anygpu.backend.library import KERNELS, NAME, aten, is_ours, kernel
 from anygpu.backend.operators.table import COMPLEX_DTYPES, DTYPES
 from anygpu.backend.overlap import is_dense
 from anygpu.backend.private import dispatcher, memory
+from anygpu.families import first_use
 
 TRACED_DTYPES = DTYPES.keys() | COMPLEX_DTYPES
 _copy_on_device = eager.kernel_for(aten.copy_.default)
@@ -76,9 +77,14 @@ def _read(source: torch.Tensor, host: torch.Tensor) -> torch.Tensor:
     return host
 
 
+def _has_kernels(tensor: torch.Tensor) -> bool:
+    """Copies between strides are what every operator on the CPU needs, so they cannot fall back to it themselves."""
+    return not first_use.may_bar_copies(devices.opened(tensor.device))
+
+
 def download(source: torch.Tensor) -> torch.Tensor:
     """A CPU tensor with the same values; with the same strides too, unless that would fetch mostly gaps."""
-    if storage.span(source.shape, source.stride()) > 2 * source.numel():
+    if storage.span(source.shape, source.stride()) > 2 * source.numel() and _has_kernels(source):
         source, sparse = _dense_like(source, source.device), source
         _move_bits(source, sparse)
     return _read(source, _like(source, "cpu"))
@@ -86,9 +92,12 @@ def download(source: torch.Tensor) -> torch.Tensor:
 
 def upload(target: torch.Tensor, host: torch.Tensor) -> None:
     """`host` is converted and broadcast to fit."""
-    dense = target if is_dense(target) else _dense_like(target, target.device)
-    if not _same_bytes(dense, host):
-        host = _like(dense, "cpu").copy_(host)
+    if is_dense(target) or _has_kernels(target):
+        dense = target if is_dense(target) else _dense_like(target, target.device)
+        host = host if _same_bytes(dense, host) else _like(dense, "cpu").copy_(host)
+    else:
+        # The gaps go there and back.
+        dense, host = target, download(target).copy_(host)
     if dense.numel():
         device, block, offset = storage.locate(dense)
         device.write(block, offset, _bytes_of(host))

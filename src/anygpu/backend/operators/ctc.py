@@ -13,16 +13,14 @@ from anygpu.backend.library import aten, kernel
 from anygpu.backend.operators.own_operators import fused, primitive, widened
 from anygpu.backend.operators.table import Call
 from anygpu.compiler.graph import Node
-from anygpu.families.ctc.alignment_paths import path_sums
-from anygpu.families.launching import lanes, launch
+from anygpu.families.ctc.build import sum_paths
 
 Lengths = Tensor | Sequence[int]
 
 
 def _lower_path_sums(call: Call, emissions: Node, labels: Node, lengths: Node, backwards: bool) -> Node:
-    (sequences, steps, states), sums = emissions.shape, call.empty(call.result)
-    vectors = lanes(call.graph, states)[0]
-    launch(path_sums, (emissions, labels, lengths, sums, steps, vectors, backwards), [sums], sequences)
+    sums = call.empty(call.result)
+    sum_paths(emissions, labels, lengths, sums, backwards=backwards)
     return sums
 
 

@@ -14,23 +14,13 @@ from anygpu.backend.operators.own_operators import primitive
 from anygpu.backend.operators.scattering import summed_lines
 from anygpu.backend.operators.table import Call, decomposes, require
 from anygpu.compiler.graph import Node
-from anygpu.families.launching import for_each, lanes
-from anygpu.families.sampling import grid_sampling
-from anygpu.families.sampling.grid_sampling import MODES, PADDINGS, Sampler
-from anygpu.lang.arguments import Parameter
-
-
-def _sampler(x: Node, grid: Node, settings: Sequence[int]) -> tuple[tuple[int, int], Sampler]:
-    """The extents of the items that a sampler runs over, and that sampler."""
-    (mode, padding, aligns_corners), (points, items) = settings, lanes(x.graph, math.prod(grid.shape[1:-1]))
-    margin = Parameter(0.0 if aligns_corners else 0.5, x.dtype)
-    sampler = Sampler(grid, points, x.shape[:1:-1], x.shape[1], list(MODES)[mode], PADDINGS[padding], margin)  # type: ignore[arg-type]
-    return (x.shape[0], items), sampler
+from anygpu.families.sampling import build
+from anygpu.families.sampling.grid_sampling import MODES
 
 
 def _lower_sampled(call: Call, x: Node, grid: Node, settings: Sequence[int]) -> Node:
-    (items, sampler), output = _sampler(x, grid, settings), call.empty(call.result)
-    for_each(grid_sampling.sample, items, (sampler, x, output), [output], cost=32 * x.shape[1])
+    output = call.empty(call.result)
+    build.sample(x, grid, output, settings)
     return output
 
 
@@ -40,8 +30,8 @@ def _sampled(x: Tensor, grid: Tensor, settings: list[int]) -> Tensor:
 
 
 def _lower_grid_gradient(call: Call, gradient: Node, x: Node, grid: Node, settings: Sequence[int]) -> Node:
-    (items, sampler), result = _sampler(x, grid, settings), call.empty(call.result)
-    for_each(grid_sampling.grid_gradient, items, (sampler, x, gradient, result), [result], cost=32 * x.shape[1])
+    result = call.empty(call.result)
+    build.grid_gradient(gradient, x, grid, result, settings)
     return result
 
 
@@ -51,8 +41,8 @@ def _grid_gradient(gradient: Tensor, x: Tensor, grid: Tensor, settings: list[int
 
 
 def _lower_grid_taps(call: Call, x: Node, grid: Node, settings: Sequence[int]) -> tuple[Node, Node]:
-    (items, sampler), (places, weights) = _sampler(x, grid, settings), map(call.empty, call.result)
-    for_each(grid_sampling.list_taps, items, (sampler, places, weights), [places, weights], cost=32)
+    places, weights = map(call.empty, call.result)
+    build.list_taps(x, grid, places, weights, settings)
     return places, weights
 
 

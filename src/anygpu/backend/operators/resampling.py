@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Sequence
 from itertools import zip_longest
 from typing import Any
@@ -18,10 +17,7 @@ from anygpu.backend.private.dispatcher import Operator
 from anygpu.compiler.expressions import Apply, Constant, position_of
 from anygpu.compiler.graph import Node
 from anygpu.compiler.index import Affine
-from anygpu.compiler.instructions import index_type
-from anygpu.families.launching import for_each, lanes
-from anygpu.families.sampling import resampling
-from anygpu.lang.arguments import Parameter
+from anygpu.families.sampling import build, resampling
 from anygpu.lang.dtypes import float32, int64
 from anygpu.lang.values import Value
 
@@ -31,20 +27,8 @@ _SMALL_IMAGE_SIDES = 128
 def _lower_resampled(
     call: Call, x: Node, dim: int, length: int, name: str, step: float, shift: float, transposed: bool, dtype: Any
 ) -> Node:
-    graph, kind, precision = call.graph, resampling.FILTERS[name], x.dtype.computed_as
-    inputs, outputs = (length, x.shape[dim]) if transposed else (x.shape[dim], length)
-    longest, places = min(kind.longest(step), inputs), index_type(max(inputs, outputs))
-    planes = [graph.empty((outputs, 2), places), graph.empty((outputs, longest), precision)]
-    planes += [graph.empty((inputs, 2), places)] * transposed
-    table: Any = resampling.Table(*planes[:2], longest, planes[2] if transposed else None)  # type: ignore[arg-type,call-arg]
-    scale = resampling.Scale(inputs, outputs, Parameter(step, precision), Parameter(shift, precision))  # type: ignore[arg-type]
-    for_each(resampling.tabulate, [max(outputs, inputs * transposed)], (kind, scale, table), planes)
-
-    result, outer, inner = call.empty(call.result), math.prod(x.shape[:dim]), math.prod(x.shape[dim + 1 :])
-    across = inner < graph.capabilities.vector_bytes // 4 and not graph.capabilities.parallel_groups
-    vectors, items = lanes(graph, outer if across else inner)
-    lines = resampling.Lines(x, result, x.shape[dim], length, inner, vectors, across)  # type: ignore[arg-type]
-    for_each(resampling.apply, (items, length, inner) if across else (outer, length, items), (lines, table), [result])
+    result = call.empty(call.result)
+    build.resample(x, result, dim, name, step, shift, transposed=transposed)
     return result
 
 

@@ -11,7 +11,7 @@ from anygpu.families.attention.settings import LEAST_SPLIT_WORK
 from anygpu.families.trial import ROUNDING, Trial
 from anygpu.lang.dtypes import DType
 from anygpu.runtime.device import Device
-from anygpu.tuning.examiner import Fault
+from anygpu.runtime.examiner import Fault
 
 #: Ragged, and longer than any pipeline.
 _LENGTH, _EMULATED_LENGTH = 403, 53

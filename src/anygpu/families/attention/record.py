@@ -1,17 +1,19 @@
-"""What the self-test and the doctor ask of attention."""
+"""What the proof at first use and the doctor ask of attention."""
 
 from __future__ import annotations
 
-from functools import partial
+from functools import cache, partial
 
 from anygpu.compiler.graph import Node
 from anygpu.families.attention import build, known_answer, settings
-from anygpu.families.family import Family
+from anygpu.families.family import Answers, Family
 from anygpu.families.matmul.record import MATMUL
 from anygpu.families.trial import KnownAnswer
 from anygpu.lang.capabilities import Capabilities
 from anygpu.lang.dtypes import DType, bfloat16, float16, float32
 from anygpu.runtime.findings import FUSED_ATTENTION, MATRIX_ATTENTION
+
+_USUAL_SIZE = 64
 
 
 def _answer(dtype: DType, key_size: int, value_size: int, *paths: str, in_pieces: bool = False) -> KnownAnswer:
@@ -27,7 +29,7 @@ def _proofs(capabilities: Capabilities, dtype: DType, key_size: int, value_size:
 def _known_answers(capabilities: Capabilities) -> dict[str, KnownAnswer]:
     if FUSED_ATTENTION in capabilities.turned_off:
         return {}
-    size = 16 if capabilities.emulated else 64
+    size = 16 if capabilities.emulated else _USUAL_SIZE
     on_units = [MATRIX_ATTENTION] * settings.has_matrix_units(capabilities)
     answers = {
         f"{dtype} attention": _answer(dtype, size, size, *on_units, FUSED_ATTENTION)
@@ -38,7 +40,14 @@ def _known_answers(capabilities: Capabilities) -> dict[str, KnownAnswer]:
     return answers
 
 
-ATTENTION = Family(_known_answers, _proofs)
+# Its first use is proven before any call exists, since a failure changes which operators serve it.
+ATTENTION = Family("attention", _known_answers, lambda *_: {}, _proofs)
+
+
+@cache
+def first_use(dtype: DType, on_units: bool) -> Answers:
+    answer = _answer(dtype, _USUAL_SIZE, _USUAL_SIZE, *[MATRIX_ATTENTION] * on_units)
+    return ATTENTION.owning({f"{dtype} attention": answer._replace(last_resort=FUSED_ATTENTION)})
 
 
 def proven_for(query: Node, value: Node) -> Capabilities:

@@ -31,4 +31,6 @@ def _factorisations(device: Device) -> float:
     return compare([*actual, np.abs(r)], [np.linalg.cholesky(a), np.linalg.solve(a, sides), np.abs(np.linalg.qr(a)[1])])
 
 
-DENSE = Family(lambda capabilities: {"factorisations": KnownAnswer(_factorisations, fast_paths(capabilities, float32))})
+DENSE = Family(
+    "dense", lambda capabilities: {"factorisations": KnownAnswer(_factorisations, fast_paths(capabilities, float32))}
+)

@@ -19,4 +19,4 @@ def _transforms(device: Device) -> float:
     return compare(actual, [np.fft.rfft(reals), np.fft.ifft(pairs @ [1, 1j])])
 
 
-FOURIER = Family(lambda capabilities: {"Fourier transforms": KnownAnswer(_transforms)})
+FOURIER = Family("fourier", lambda capabilities: {"Fourier transforms": KnownAnswer(_transforms)})

@@ -20,7 +20,7 @@ from anygpu.families.matmul.settings import choice
 from anygpu.families.trial import ROUNDING, Trial, compare, decode, encode
 from anygpu.lang.dtypes import DType, float32, tfloat32
 from anygpu.runtime.device import Device
-from anygpu.tuning.examiner import Fault
+from anygpu.runtime.examiner import Fault
 
 WRONG = "computed a known product wrongly"
 #: A result is compared with the answer in this many rows and as many columns.
@@ -54,6 +54,15 @@ def products(device: Device, dtype: DType, side: int) -> float:
         operands = (_operand(trial, each, dtype, way) for each, way in zip((a, b), turned, strict=True))
         results.append(_multiply(next(operands), next(operands), trial.blank(1, side, side - 8, dtype=dtype)))
     return compare(trial.run(*results), [a @ b.swapaxes(1, 2)] * 3, dtype)
+
+
+def matrix_vectors(device: Device) -> float:
+    """With the matrix lying by rows, and by columns."""
+    trial = Trial(device)
+    vectors, matrix = trial.normal(1, 1, 301), trial.normal(1, 263, 301)
+    ways = (_operand(trial, matrix, float32, way) for way in (False, True))
+    results = [_multiply(trial.given(vectors), each, trial.blank(1, 1, 263)) for each in ways]
+    return compare(trial.run(*results), [vectors @ matrix.swapaxes(1, 2)] * 2)
 
 
 def convolutions(device: Device, dtype: DType, channels: int) -> float:

@@ -1,4 +1,4 @@
-"""What the self-test, the doctor and the tuner ask of the matrix product."""
+"""What the proof at first use, the doctor and the tuner ask of the matrix product."""
 
 from __future__ import annotations
 
@@ -6,21 +6,25 @@ import functools
 from dataclasses import replace
 from functools import partial
 
-from anygpu.families.family import Family
-from anygpu.families.matmul import known_answer
+from anygpu.families.family import Answers, Family
+from anygpu.families.matmul import known_answer, matvec
+from anygpu.families.matmul.kernel import matmul
 from anygpu.families.matmul.settings import choice, shape_classes, space
 from anygpu.families.matmul.settings.shape_classes import Example
 from anygpu.families.matmul.settings.tilings import served_as
 from anygpu.families.trial import KnownAnswer
 from anygpu.lang.capabilities import Capabilities
 from anygpu.lang.dtypes import DType, bfloat16, float16, float32, float64
+from anygpu.lang.kernel import KernelCall
+from anygpu.lang.view import View
 from anygpu.runtime.device import Device
+from anygpu.runtime.examiner import Fault
 from anygpu.runtime.findings import COMPENSATION, TUNED_SCHEDULES
 from anygpu.tuning import racing
-from anygpu.tuning.examiner import Fault
 from anygpu.tuning.search import Tunable
 
 _MOVING_DATA = frozenset({"cp.async", "ldmatrix"})
+_MATRIX_VECTORS = {"matrix-vector products": KnownAnswer(known_answer.matrix_vectors)}
 _known_product = functools.cache(known_answer.KnownProduct)
 
 
@@ -78,7 +82,21 @@ def _known_answers(capabilities: Capabilities) -> dict[str, KnownAnswer]:
         if dtype is not float64:
             check = partial(known_answer.convolutions, dtype=dtype, channels=channels)
             answers[f"{dtype} convolutions"] = KnownAnswer(check, paths)
-    return answers
+    return answers | _MATRIX_VECTORS
+
+
+def _first_use(capabilities: Capabilities, call: KernelCall) -> Answers:
+    """The answer that is most like the call. It is smaller than the doctor's, since a first step waits for it."""
+    if call.function in (matvec.dot_lines, matvec.sum_lines):
+        return _MATRIX_VECTORS
+    dtype = call.buffers[0].dtype if call.function is matmul else float32
+    paths, on_gpu = fast_paths(capabilities, dtype), capabilities.is_real_gpu
+    if any(isinstance(argument, View) and argument.limits for argument in call.arguments):
+        check = partial(known_answer.convolutions, dtype=dtype, channels=64 if on_gpu else 16)
+        return {f"{dtype} convolutions": KnownAnswer(check, paths)}
+    return {
+        f"{dtype} products": KnownAnswer(partial(known_answer.products, dtype=dtype, side=264 if on_gpu else 72), paths)
+    }
 
 
 def race(device: Device, dtype: DType, candidate: str, example: Example) -> float:
@@ -96,5 +114,9 @@ def race(device: Device, dtype: DType, candidate: str, example: Example) -> floa
 
 
 MATMUL = Family(
-    _known_answers, _proofs, Tunable(space.TABLE, shape_classes.NAMES, shape_classes.examples, race, served_as)
+    "matmul",
+    _known_answers,
+    _first_use,
+    _proofs,
+    Tunable(space.TABLE, shape_classes.NAMES, shape_classes.examples, race, served_as),
 )

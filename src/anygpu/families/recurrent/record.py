@@ -37,4 +37,4 @@ def _known_answers(capabilities: Capabilities) -> dict[str, KnownAnswer]:
     }
 
 
-RECURRENT = Family(_known_answers)
+RECURRENT = Family("recurrent", _known_answers)

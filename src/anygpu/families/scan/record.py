@@ -17,4 +17,4 @@ def _totals(device: Device) -> float:
     return compare(actual, [rows.cumsum(1), long.cumsum()])
 
 
-SCAN = Family(lambda capabilities: {"scans": KnownAnswer(_totals)})
+SCAN = Family("scan", lambda capabilities: {"scans": KnownAnswer(_totals)})

@@ -15,4 +15,4 @@ def _orders(device: Device) -> float:
     return compare(actual, [each.argsort(kind="stable") for each in keys])
 
 
-SORT = Family(lambda capabilities: {"sorting": KnownAnswer(_orders)})
+SORT = Family("sort", lambda capabilities: {"sorting": KnownAnswer(_orders)})

@@ -36,4 +36,4 @@ def _products(device: Device) -> float:
     return compare(trial.run(*results), [matrix @ vector, matrix @ right, (left @ right.T)[rows, columns]])
 
 
-SPARSE = Family(lambda capabilities: {"sparse products": KnownAnswer(_products)})
+SPARSE = Family("sparse", lambda capabilities: {"sparse products": KnownAnswer(_products)})

@@ -30,6 +30,13 @@ def _suffix(width: int) -> str:
     return str(width) if width > 1 else ""
 
 
+def _tail_padding(parameters: Sequence[ir.Symbol]) -> int:
+    end = 0
+    for parameter in parameters:
+        end += -end % parameter.dtype.size + parameter.dtype.size
+    return -end % 8
+
+
 def _negated(let: ir.Let) -> ir.Symbol | None:
     """What the statement negates, in any of the forms that a compiler reduces to a negation."""
     match let.operation, let.operands:
@@ -63,6 +70,9 @@ class OpenCL(Printer):
             declaration, label = self._declare(parameter), self._names[parameter]
             fields.append(f"{self._stored_type(parameter.dtype)} {label};")
             prologue.append(f"const {declaration} = given.{label};")
+        if self._capabilities.through_spirv:
+            # Mesa 22 leaves the padding at a struct's end out of its size.
+            fields += [f"char padding_{number};" for number in range(_tail_padding(parameters))]
         for array in self._trace.arrays:
             self._declare(array.pointer)
             element = f"__{array.pointer.space} {self._stored_type(array.pointer.dtype)}"
@@ -134,6 +144,8 @@ class OpenCL(Printer):
                 yield f"goto {self._labels[target]};"
             case ir.Fence():
                 yield "mem_fence(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);"
+            case ir.Prefetch() | ir.FreeRegisters() if not self._gives_hints:
+                pass
             case ir.Prefetch(pointer):
                 # PoCL ignores OpenCL's own `prefetch`.
                 yield "#ifdef __clang__"
@@ -190,7 +202,9 @@ class OpenCL(Printer):
             case "spread":
                 return f"({c_type})({texts[0]} ? -1 : 0)" if result.dtype is bool_ else f"({c_type})({texts[0]})"
             case "join":
-                return f"({c_type})({', '.join(texts)})"
+                is_flag = [each.dtype is bool_ and each.width == 1 for each in operands]
+                parts = (f"-(int){text}" if flag else text for text, flag in zip(texts, is_flag, strict=True))
+                return f"({c_type})({', '.join(parts)})"
             case "lanes":
                 return f"{texts[0]}.s{''.join(f'{lane:x}' for lane in cast(tuple[int, ...], let.detail))}"
             case "select" if operands[0].width > 1:

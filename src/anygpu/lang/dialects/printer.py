@@ -28,6 +28,7 @@ class Printer(ABC):
         """`suffix` ends each global name, so that several kernels can share a program."""
         self._trace, self._capabilities, self._suffix = trace, capabilities, suffix
         self.uses_float64 = False
+        self._gives_hints = not capabilities.through_spirv and ir.Safeguard.NO_OPTIMISATION not in trace.safeguards
         self._names: dict[ir.Symbol, str] = {}
         self._counts: Counter[str] = Counter()
 
@@ -77,7 +78,7 @@ class Printer(ABC):
             case ir.For(counter, start, stop, step, unroll, body, never_empty):
                 first = f"{self._declare(counter)} = {text(start)};"
                 test, advance = f"{text(counter)} < {text(stop)}", f"{text(counter)} += {text(step)}"
-                yield from [first] * never_empty + ([self._unrolling(unroll)] if unroll else [])
+                yield from [first] * never_empty + ([self._unrolling(unroll)] if unroll and self._gives_hints else [])
                 yield "do {" if never_empty else f"for ({first} {test}; {advance}) {{"
                 yield from self._block(body)
                 yield from [f"  {advance};", f"}} while ({test});"] if never_empty else ["}"]
@@ -85,7 +86,7 @@ class Printer(ABC):
                 yield from [f"if ({text(condition)}) {{", *self._block(body)]
                 yield from ["} else {", *self._block(otherwise), "}"] if otherwise else ["}"]
             case ir.Forever(body, unroll):
-                yield from [] if unroll is None else [self._unrolling(unroll)]
+                yield from [] if unroll is None or not self._gives_hints else [self._unrolling(unroll)]
                 yield from ["for (;;) {", *self._block(body), "}"]
             case _:
                 raise ir.KernelError(f"{type(self).__name__} has no statement {type(statement).__name__}")

@@ -58,9 +58,9 @@ class Driver:
     def create_queue(self, *, timed: bool = False) -> Queue:
         return Queue(self._context, self._is_cpu, timed, self._large_buffer_flag)
 
-    def compile(self, source: str) -> tuple[_Program, bytes]:
+    def compile(self, source: str, optimises: bool) -> tuple[_Program, bytes]:
         with pocl.hiding_warning_counts(self._device):
-            program = self._build(_Program(self._context, source))
+            program = self._build(_Program(self._context, source), "" if optimises else " -cl-opt-disable")
         binary = cast(list[bytes], program.get_info(cl.program_info.BINARIES))[0]
         if HIDDEN in source:
             binary = reveal_hopper_instructions(binary)
@@ -70,9 +70,9 @@ class Driver:
     def load(self, binary: bytes) -> _Program:
         return self._build(_Program(self._context, [self._device], [binary]))
 
-    def _build(self, program: _Program) -> _Program:
+    def _build(self, program: _Program, more_options: str = "") -> _Program:
         try:
-            program._build(self._options.encode(), [self._device])
+            program._build((self._options + more_options).encode(), [self._device])
         except cl.Error as error:
             log = program.get_build_info(self._device, cl.program_build_info.LOG)
             raise BuildError(f"the driver of {self._name} rejected a kernel: {log or error}") from None

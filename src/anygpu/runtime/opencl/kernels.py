@@ -8,6 +8,7 @@ from typing import Any
 
 import pyopencl as cl
 
+from anygpu.lang.dtypes import DType
 from anygpu.lang.kernel import KernelCall
 from anygpu.runtime import footprint
 
@@ -17,6 +18,7 @@ _LAUNCH_BYTES, _BUFFER_BYTES = 1000, 200
 
 class Kernel(cl.Kernel):
     source: str
+    functions: frozenset[tuple[str, DType]]
 
     def bind(self, call: KernelCall, places: Mapping[Any, int], constants: list[Any]) -> Binding:
         return Binding(self, call, places, constants)

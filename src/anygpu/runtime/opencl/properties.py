@@ -22,7 +22,8 @@ from anygpu.runtime.opencl import intel, pocl
 from anygpu.runtime.opencl.driver import Driver
 
 _INTEL, _AMD = 0x8086, 0x1002
-_GENERIC_PLATFORMS = "OpenCLOn12", "rusticl", "Clover", "clvk"
+_ON_MESAS_FRONT_END = "OpenCLOn12", "rusticl"
+_GENERIC_PLATFORMS = *_ON_MESAS_FRONT_END, "Clover", "clvk"
 #: Apple's OpenCL runs on Metal, which binds 31 buffers. A kernel's struct of numbers takes one.
 _APPLE_BUFFERS = 30
 _INTEL_EXTENSION = "cl_intel_subgroup_matrix_multiply_accumulate"
@@ -107,8 +108,10 @@ def _capabilities(device: cl.Device, kind: Kind) -> Capabilities:
         instructions = nvidia_instructions(generation, device.name)
         chip = "sm_{}{}".format(*generation)
         local_bytes = nvidia_local_bytes(generation) if generation >= (7, 0) else local_bytes
-    # Worker threads get 2 MB of stack or more on Linux, and as little as 512 KB elsewhere.
-    stack_bytes = (1536 if sys.platform == "linux" else 384) << 10
+    through_spirv = device.platform.name.strip() in _ON_MESAS_FRONT_END
+    # Worker threads get 2 MB of stack or more on Linux, and as little as 512 KB elsewhere. Mesa's llvmpipe keeps
+    # eight copies of each array on a stack of 8 MB.
+    stack_bytes = (1536 if sys.platform == "linux" and not through_spirv else 384) << 10
     return Capabilities(
         compute_units=_compute_units(device),
         parallel_groups=kind != "CPU",
@@ -126,10 +129,11 @@ def _capabilities(device: cl.Device, kind: Kind) -> Capabilities:
         flushes_subnormals=not device.single_fp_config & cl.device_fp_config.DENORM,
         # Intel's CPU runtime, as of 2026.3, takes the result of LLVM's `fneg` to be uniform.
         shares_negations=kind == "CPU" and device.platform.vendor.startswith("Intel"),
+        through_spirv=through_spirv,
         has_watchdog=has_watchdog,
         wide_atomics="cl_khr_int64_base_atomics" in extensions,
         instructions=instructions,
-        needs_self_test=bool(instructions),
+        needs_self_test=True,
         identity=Identity(device.name.strip(), f"{device.platform.name.strip()} {device.driver_version.strip()}"),
         matrix_speedup=matrix_speedup(instructions, chip),
         compensates=matrix_speedup(instructions, chip) >= 8,

@@ -10,8 +10,11 @@ import torch
 from anygpu.backend.device import devices
 from anygpu.backend.library import KEY, aten, kernel
 from anygpu.backend.operators.attention.fused import FORWARD
+from anygpu.backend.operators.table import dtype_of
 from anygpu.backend.private import dispatcher
-from anygpu.families.attention import settings
+from anygpu.families import first_use
+from anygpu.families.attention import record, settings
+from anygpu.families.safeguards import is_barred
 from anygpu.runtime.findings import FUSED_ATTENTION
 
 _OP = aten.scaled_dot_product_attention.default
@@ -46,10 +49,7 @@ def _operands_suit(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, 
         return False
     if not (query.numel() and value.numel() and key.shape[:-1] == value.shape[:-1]):
         return False
-    capabilities = devices.opened(query.device).capabilities
-    if FUSED_ATTENTION in capabilities.turned_off:
-        return False
-    shortest = settings.shortest_length(capabilities)
+    shortest = settings.shortest_length(devices.opened(query.device).capabilities)
     heads, key_heads = (query.shape[-3], key.shape[-3]) if query.ndim > 2 else (1, 1)
     return (
         (heads % key_heads == 0 if enable_gqa else key_heads in (1, heads))
@@ -58,6 +58,14 @@ def _operands_suit(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, 
         and max(key.shape[-1], value.shape[-1]) <= settings.LARGEST_HEAD
         and (_is_decoding(query, key, value) or min(query.shape[-2], key.shape[-2]) >= shortest)
     )
+
+
+def _is_trusted(query: torch.Tensor) -> bool:
+    device = devices.opened(query.device)
+    if FUSED_ATTENTION not in device.capabilities.turned_off:
+        first_use.settle(device, record.first_use(dtype_of(query.dtype), bool(device.capabilities.instructions)))
+    turned_off = device.capabilities.turned_off
+    return not turned_off or not (FUSED_ATTENTION in turned_off or is_barred(record.ATTENTION.name, turned_off))
 
 
 def _mask_suits(mask: torch.Tensor, query: torch.Tensor, key: torch.Tensor) -> bool:
@@ -91,7 +99,7 @@ def _attention(
     enable_gqa: bool = False,
 ) -> torch.Tensor:
     suits = _operands_suit(query, key, value, enable_gqa) and (mask is None or _mask_suits(mask, query, key))
-    if not (suits and 0 <= dropout <= 1 and _is_wanted()):
+    if not (suits and 0 <= dropout <= 1 and _is_wanted() and _is_trusted(query)):
         # PyTorch's composite computes what remains, or says what is wrong with it.
         assert _unfused is not None
         if is_causal and mask is not None:

@@ -6,6 +6,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from anygpu.backend.library import KERNELS, KEY, Function, aten
 from anygpu.backend.operators.table import Unsupported, dtype_of, require
 from anygpu.backend.outputs import call_and_store
 from anygpu.backend.private.dispatcher import Operator, Packet
-from anygpu.backend.tensor_plan import Inputs, TensorPlan, describe
+from anygpu.backend.tensor_plan import Inputs, TensorPlan, describe, planned
 from anygpu.compiler.index import dense_strides
 from anygpu.compiler.plan_cache import PlanCache
 from anygpu.families.dense import copies
@@ -135,8 +136,7 @@ def _matrix(inputs: Inputs, tensor: Tensor, batch_rank: int) -> Matrix | None:
     return Matrix(memory, 0, shape, strides, 1 + tensor.is_complex(), tensor.is_conj())
 
 
-def _routine(algorithm: Algorithm, tensors: Sequence[Tensor], options: dict[str, Any]) -> _Routine:
-    inputs = Inputs(tensors[0].device, algorithm.__name__)
+def _routine(algorithm: Algorithm, tensors: Sequence[Tensor], options: dict[str, Any], inputs: Inputs) -> _Routine:
     found = [_matrix(inputs, tensor, tensors[0].ndim - 2) for tensor in tensors]
     matrices = [matrix for matrix in found if matrix]
     if len(matrices) < len(found):
@@ -170,5 +170,7 @@ def run(algorithm: Algorithm, *tensors: Tensor, **options: Any) -> None:
     numbers: list[int] = []
     describe(resolved, key, values, numbers, False)
     signature = tuple(key)
-    routine = _ROUTINES.get(signature) or _ROUTINES.add(signature, _routine(algorithm, resolved, options))
+    routine = _ROUTINES.get(signature) or _ROUTINES.add(
+        signature, planned(tensors[0].device, algorithm.__name__, partial(_routine, algorithm, resolved, options))
+    )
     routine(resolved, values, numbers)

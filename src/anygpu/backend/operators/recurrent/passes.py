@@ -18,7 +18,7 @@ from anygpu.backend.operators.matmul.matrices import choices
 from anygpu.backend.operators.table import dtype_of, torch_dtype
 from anygpu.backend.private import dispatcher
 from anygpu.backend.private.dispatcher import tree_map_only
-from anygpu.backend.tensor_plan import Inputs, TensorPlan, describe
+from anygpu.backend.tensor_plan import Inputs, TensorPlan, describe, planned
 from anygpu.compiler.expressions import Storage
 from anygpu.compiler.graph import Node
 from anygpu.compiler.plan_cache import PlanCache
@@ -102,7 +102,9 @@ def run(
     numbers: list[int] = []
     describe(given, key, values, numbers, False)
     if not (start := _starts.get(tuple(key))):
-        start = _starts.add(tuple(key), _plan_start(work, total == 1, given, Inputs(device, origin)))
+        start = _starts.add(
+            tuple(key), planned(device, origin, functools.partial(_plan_start, work, total == 1, given))
+        )
     outputs = iter(start.plan.run(values, numbers))
     started = Started(*([*itertools.islice(outputs, count)] for count in start.counts))
 
@@ -114,6 +116,6 @@ def run(
         count = min(start.steps, total - taken)
         if not (plan := _steps.get((count, case))):
             build = functools.partial(_plan_steps, work, start.router, (weights, *started), rows, starts, count)
-            plan = _steps.add((count, case), build(Inputs(device, origin)))
+            plan = _steps.add((count, case), planned(device, origin, build))
         plan.run([*values, total, taken], numbers)
     return started

@@ -16,8 +16,10 @@ from anygpu.backend.planning import device_of
 from anygpu.backend.private import sparse
 from anygpu.backend.private.dispatcher import Operator, tree_leaves
 from anygpu.backend.private.sparse import COMPRESSED_KEY, COO_KEY
+from anygpu.lang.ir import KernelError
 
 BOTH_KEYS = COO_KEY, COMPRESSED_KEY
+_UNSERVED = "on these sparse tensors"
 _BLOCKED = {torch.sparse_bsr, torch.sparse_bsc}
 
 
@@ -31,6 +33,10 @@ def require(condition: object) -> None:
 
 
 def _on_cpu(op: Operator, *args: Any, **kwargs: Any) -> Any:
+    return _checked_on_cpu(op, args, kwargs, _UNSERVED)
+
+
+def _checked_on_cpu(op: Operator, args: Any, kwargs: dict[str, Any], reason: str) -> Any:
     """The CPU's kernels trust indices, so they are checked first."""
     device = device_of(op, args, kwargs)
     for tensor in filter(entries.is_sparse, tree_leaves((args, kwargs))):
@@ -38,7 +44,7 @@ def _on_cpu(op: Operator, *args: Any, **kwargs: Any) -> Any:
             sparse.check_invariants(tensor.cpu())
         else:
             entries.coordinates(tensor)
-    return fallback.run_on_cpu(op, args, kwargs, device, "on these sparse tensors")
+    return fallback.run_on_cpu(op, args, kwargs, device, reason)
 
 
 def _serve(op: Operator, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -49,8 +55,10 @@ def _serve(op: Operator, function: Callable[..., Any], *args: Any, **kwargs: Any
         require(_BLOCKED.isdisjoint([tensor.layout for tensor in tensors]))
         return function(*args, **kwargs)
     except Unserved:
-        pass
-    return _on_cpu(op, *args, **kwargs)
+        reason = _UNSERVED
+    except KernelError as obstacle:
+        reason = fallback.reason_for(obstacle)
+    return _checked_on_cpu(op, args, kwargs, reason)
 
 
 def overwrite(out: torch.Tensor, result: torch.Tensor) -> torch.Tensor:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 from anygpu.backend.device import storage
 from anygpu.backend.operators.sparse.patterns import Pattern, counting, owners
 from anygpu.backend.operators.table import dtype_of
-from anygpu.backend.tensor_plan import Inputs, TensorPlan, describe
+from anygpu.backend.tensor_plan import Inputs, TensorPlan, describe, planned
 from anygpu.compiler.expressions import Storage
 from anygpu.compiler.index import dense_strides
 from anygpu.families.sparse import build, settings
@@ -75,8 +76,8 @@ def _levels(starts: Tensor, targets: Tensor | None, count: int, capabilities: Ca
     return [level, *_levels(_totals_before(piece_counts[cut_rows]), next_targets, partial_count, capabilities)]
 
 
-def _prepare_product(pattern: Pattern, values: Tensor, dense: Tensor, shape: Sequence[int]) -> _Routine:
-    inputs, real = Inputs(dense.device, "sparse product"), dtype_of(dense.dtype.to_real())
+def _prepare_product(pattern: Pattern, values: Tensor, dense: Tensor, shape: Sequence[int], inputs: Inputs) -> _Routine:
+    real = dtype_of(dense.dtype.to_real())
     levels = pattern.prepared.get("levels") or pattern.prepared.add(
         "levels", _levels(pattern.starts, None, pattern.count, inputs.graph.capabilities)
     )
@@ -123,7 +124,8 @@ class Multiplier:
             shape = (*dense.shape[:-2], self._height, *dense.shape[1:][-1:])
             if not (pattern.count and dense.numel()):
                 return dense.new_zeros(shape), lambda: None
-            routine = pattern.prepared.add(key, _prepare_product(pattern, self.values, dense, shape))
+            prepare = partial(_prepare_product, pattern, self.values, dense, shape)
+            routine = pattern.prepared.add(key, planned(dense.device, "sparse product", prepare))
         return routine.bind(self.values, dense)
 
     def __call__(self, dense: Tensor) -> Tensor:
@@ -132,8 +134,8 @@ class Multiplier:
         return result if result.dtype is dense.dtype else result.to(dense.dtype)
 
 
-def _prepare_samples(pattern: Pattern, left: Tensor, right: Tensor) -> _Routine:
-    inputs, dtype, held = Inputs(left.device, "sampled product"), dtype_of(left.dtype), (pattern.rows, pattern.columns)
+def _prepare_samples(pattern: Pattern, left: Tensor, right: Tensor, inputs: Inputs) -> _Routine:
+    dtype, held = dtype_of(left.dtype), (pattern.rows, pattern.columns)
     rows, columns = (inputs.add_tensor(each, int32) for each in held)
     first, second = (inputs.add_tensor(each, dtype) for each in (left, right))
     result = inputs.add(Storage(dtype, pattern.count))
@@ -152,7 +154,9 @@ def sample(pattern: Pattern, left: Tensor, right: Tensor) -> Tensor:
         return torch.complex(*(sample(pattern, pairs, factor.flatten(1)) for factor in factors))
     dtype, left, right = left.dtype, _plain(left), _plain(right)
     key = "samples", left.shape[1], left.dtype
-    routine = pattern.prepared.get(key) or pattern.prepared.add(key, _prepare_samples(pattern, left, right))
+    routine = pattern.prepared.get(key) or pattern.prepared.add(
+        key, planned(left.device, "sampled product", partial(_prepare_samples, pattern, left, right))
+    )
     result, run = routine.bind(left, right)
     run()
     return result.to(dtype)

@@ -13,7 +13,7 @@ from anygpu.lang.capabilities import Capabilities
 from anygpu.runtime import discovery
 from anygpu.runtime.device import Device
 from anygpu.runtime.errors import OutOfDeviceMemory
-from anygpu.tuning.examiner import ANSWER_MARK, Fault
+from anygpu.runtime.examiner import ANSWER_MARK, Fault
 
 
 def open_identified(capabilities: Capabilities, likely_index: int = 0) -> Device:

@@ -6,8 +6,10 @@ answer is a marked line of JSON.
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import json
+import os
 import pickle
 import queue
 import subprocess
@@ -15,15 +17,20 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
 from anygpu.lang.capabilities import Capabilities
 from anygpu.runtime import children
-from anygpu.runtime.device import Device
+from anygpu.runtime.errors import ForkError
 
-CHILD = "anygpu.tuning.examination"
+if TYPE_CHECKING:
+    from anygpu.runtime.device import Device
+
+CHILD = "anygpu.runtime.examination"
 ANSWER_MARK = "anygpu answers: "
 _START_SECONDS = 120
+#: How long a child that has nothing to do is kept, and how long it then gets to end by itself.
+IDLE_SECONDS, _ENDING_SECONDS = 20, 2
 #: The statuses after SIGINT, SIGKILL and SIGTERM, and Windows' after Ctrl-C: a user's doing, or a shortage of memory.
 _STOPPED_FROM_OUTSIDE = (-2, -9, -15, 0xC000013A)
 
@@ -38,6 +45,10 @@ class Hang(Fault):
 
 class Unable(Exception):
     """Nothing could be examined, which says nothing about the kernel."""
+
+
+class CannotStart(Unable):
+    """No child process can open the device."""
 
 
 def _forward(output: IO[bytes], lines: queue.SimpleQueue[str | None]) -> None:
@@ -58,19 +69,27 @@ class Examiner:
         self._child: subprocess.Popen[bytes] | None = None
 
     def ask(self, question: Callable[[Device], object], seconds: float) -> Any:
+        if self._child and self._child.poll() is not None:
+            # Ctrl-C reaches idle children too.
+            self.close()
         try:
             return self._exchange(self._child or self._start(), question, seconds)
         except BaseException:
             self.close()
             raise
 
-    def close(self) -> None:
+    def close(self, seconds: float = 0) -> None:
+        """Within these seconds, the child may end by itself and tidy up."""
         if child := self._child:
             self._child = None
+            with contextlib.suppress(OSError):
+                # A forked worker may hold the pipe too, so closing it would not show.
+                pickle.dump(None, child.stdin)  # type: ignore[arg-type]
+                child.stdin.close()  # type: ignore[union-attr]
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                child.wait(seconds)
             child.kill()
             child.wait()
-            with contextlib.suppress(OSError):
-                child.stdin.close()  # type: ignore[union-attr]
 
     def _start(self) -> subprocess.Popen[bytes]:
         self._lines: queue.SimpleQueue[str | None] = queue.SimpleQueue()
@@ -85,7 +104,7 @@ class Examiner:
             threading.Thread(target=_forward, args=(child.stdout, self._lines), daemon=True).start()
             self._exchange(child, self._capabilities, _START_SECONDS)
         except (OSError, Fault) as error:
-            raise Unable(f"a child process could not open the device: {error}") from None
+            raise CannotStart(f"a child process could not open the device: {error}") from None
         return child
 
     def _exchange(self, child: subprocess.Popen[bytes], message: object, seconds: float) -> Any:
@@ -113,3 +132,36 @@ class Examiner:
                 yield line
         except queue.Empty:
             raise Hang(f"did not finish within {seconds:.0f} s") from None
+
+
+class Examiners:
+    """Answers any number of threads at once, each by a child. Idle children end, since they hold device memory."""
+
+    def __init__(self, capabilities: Capabilities) -> None:
+        self._capabilities, self._process_id = capabilities, os.getpid()
+        self._idle: list[Examiner] = []
+        self._timer: threading.Timer | None = None
+        atexit.register(self.dismiss)
+
+    def ask(self, question: Callable[[Device], object], seconds: float) -> Any:
+        if self._process_id != os.getpid():
+            raise ForkError
+        try:
+            examiner = self._idle.pop()
+        except IndexError:
+            examiner = Examiner(self._capabilities)
+        answer = examiner.ask(question, seconds)
+        self._idle.append(examiner)
+        earlier, self._timer = self._timer, (timer := threading.Timer(IDLE_SECONDS, self.dismiss))
+        if earlier:
+            earlier.cancel()
+        timer.daemon = True
+        # No thread can start once Python is ending.
+        with contextlib.suppress(RuntimeError):
+            timer.start()
+        return answer
+
+    def dismiss(self) -> None:
+        with contextlib.suppress(IndexError):
+            while self._process_id == os.getpid():
+                self._idle.pop().close(_ENDING_SECONDS)

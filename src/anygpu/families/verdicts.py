@@ -1,0 +1,121 @@
+"""Asks a known answer of a device in a child process, finds what mends a failure, and remembers the outcome."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import json
+import logging
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from anygpu.families import safeguards
+from anygpu.families.trial import KnownAnswer
+from anygpu.lang.capabilities import Capabilities
+from anygpu.lang.ir import KernelError
+from anygpu.runtime import cache, findings
+from anygpu.runtime.device import Device
+from anygpu.runtime.examiner import CannotStart, Examiners, Fault, Unable
+
+CACHE = "self-tests"
+#: For one known answer, whose kernels may all have to be compiled.
+PATIENCE_SECONDS = 300
+
+_log = logging.getLogger("anygpu")
+
+
+class Verdict(NamedTuple):
+    #: Continues a sentence about the known answer. It is empty if that passed at once.
+    fault: str = ""
+    #: What must be turned off because of it.
+    remedy: frozenset[str] = frozenset()
+
+
+@functools.cache
+def kernels_digest() -> str:
+    """A verdict holds for the code that earned it."""
+    package = Path(__file__).parents[1]
+    files = sorted(file for folder in ("lang", "compiler", "families") for file in (package / folder).rglob("*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+
+
+def paths_of(answer: KnownAnswer, capabilities: Capabilities) -> tuple[str, ...]:
+    """All that the answer may be asked without, from the least to the most costly to lose."""
+    return *answer.paths, *safeguards.ladder(answer.family, on_gpu=capabilities.parallel_groups)
+
+
+def last_resort(answer: KnownAnswer) -> str:
+    return answer.last_resort or safeguards.everything(answer.family)
+
+
+def cheapest_remedy(paths: Iterable[str], passes_without: Callable[[frozenset[str]], bool]) -> frozenset[str]:
+    """The first path without which an answer passes, else all of them together, else nothing."""
+    singles = [frozenset([path]) for path in paths]
+    remedies = filter(None, dict.fromkeys([*singles, frozenset[str]().union(*singles)]))
+    return next(filter(passes_without, remedies), frozenset())
+
+
+def answered(answer: KnownAnswer, capabilities: Capabilities, device: Device) -> float | None:
+    """Asks the answer of a device that is there only to be examined."""
+    if safeguards.needs_small_groups(answer.family, capabilities.turned_off):
+        capabilities = replace(capabilities, group_size=min(capabilities.group_size, safeguards.SMALL_GROUP))
+    usual, device.capabilities = device.capabilities, replace(capabilities, needs_self_test=False)
+    try:
+        return answer.check(device)
+    finally:
+        device.capabilities = usual
+
+
+class Prover:
+    """Gives the verdicts on one device."""
+
+    def __init__(self, device: Device) -> None:
+        self._description, self._examiners = device.description, Examiners(device.capabilities)
+        self._stand_in: Device | None = None
+
+    def _key(self, name: str, capabilities: Capabilities) -> str:
+        off, instructions = sorted(capabilities.turned_off), sorted(capabilities.instructions)
+        return repr([kernels_digest(), capabilities.identity, instructions, off, name])
+
+    def stored(self, name: str, capabilities: Capabilities) -> Verdict | None:
+        if not (entry := cache.read(CACHE, self._key(name, capabilities))):
+            return None
+        fault, remedy = json.loads(entry)
+        return Verdict(fault, frozenset(remedy))
+
+    def judge(self, name: str, answer: KnownAnswer, capabilities: Capabilities) -> Verdict:
+        """Raises RuntimeError, and remembers nothing, if the child lacks memory or is stopped from outside."""
+        verdict = Verdict(fault := self._fault(answer, capabilities, frozenset()))
+        if fault:
+            paths = (path for path in paths_of(answer, capabilities) if path not in capabilities.turned_off)
+            remedy = cheapest_remedy(paths, lambda off: not self._fault(answer, capabilities, off))
+            verdict = Verdict(fault, remedy or frozenset([last_resort(answer)]))
+        cache.write(CACHE, self._key(name, capabilities), json.dumps([fault, sorted(verdict.remedy)]).encode())
+        return verdict
+
+    def _fault(self, answer: KnownAnswer, capabilities: Capabilities, off: frozenset[str]) -> str:
+        question = functools.partial(answered, answer, findings.without(capabilities, capabilities.turned_off | off))
+        try:
+            self._ask(question)
+        except Fault as fault:
+            return str(fault)
+        return ""
+
+    def _ask(self, question: Callable[[Device], object]) -> None:
+        if self._stand_in is None:
+            try:
+                self._examiners.ask(question, PATIENCE_SECONDS)
+                return
+            except CannotStart as error:
+                _log.warning(
+                    "anygpu proves %s in this process, which a crash would end: %s", self._description.name, error
+                )
+                self._stand_in = Device(self._description)
+            except Unable as error:
+                raise RuntimeError(f"anygpu could not prove {self._description.name} before its use: {error}") from None
+        try:
+            question(self._stand_in)
+        except KernelError as error:
+            raise Fault(f"did not run ({error})") from None
