@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from anygpu.backend import eager, fallback, half_totals, operators, variants
+from anygpu.backend import eager, fallback, half_totals, operators, variants, whole
 from anygpu.backend.compiling import entry
 from anygpu.backend.device import module, structure, transfer  # noqa: F401
 from anygpu.backend.libraries import checkpoints, hugging_face  # noqa: F401
@@ -37,6 +37,7 @@ def register() -> None:
     # After the fallback, whose registration refills every operator's entry.
     for view in structure.VIEWS:
         views.share_cpu_kernel(view, KEY)
+    whole.register()
     autocast.register()
     compilation.offer_backend(NAME, f"{entry.__name__}:backend")
     if torch.distributed.is_available():

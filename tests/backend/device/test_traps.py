@@ -337,12 +337,13 @@ def test_autocast_follows_the_policy_of_cuda():
 
 
 def test_autocast_casts_a_weight_once_and_notices_updates():
-    weight, x = torch.ones(4, 4).to(NATIVE).requires_grad_(), VALUES.bfloat16().to(NATIVE)
+    weight, x = torch.ones(4, 4).to(NATIVE).requires_grad_(), VALUES.bfloat16().to(NATIVE).requires_grad_()
     with torch.autocast("anygpu", torch.bfloat16):
         with torch.no_grad():
             x @ weight
         first, second = x @ weight, x @ weight
-        assert first.grad_fn.next_functions[1][0] is second.grad_fn.next_functions[1][0] is not None
+        assert first.grad_fn.saved_tensors[1].data_ptr() == second.grad_fn.saved_tensors[1].data_ptr()
+        assert x.mm(weight).grad_fn.next_functions[1][0] is x.mm(weight).grad_fn.next_functions[1][0] is not None
         with torch.no_grad():
             weight.add_(weight)
         assert_holds(x @ weight, 2 * first.cpu())

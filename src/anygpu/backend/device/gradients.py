@@ -1,4 +1,4 @@
-"""Gives each leaf's gradient memory of its own.
+"""Gives each leaf's gradient memory of its own, and tells which gradients a backward pass needs.
 
 Autograd hands a gradient to a leaf without a copy if nobody else holds that tensor, although another may view the same
 memory. After `(a.view(12) + b.view(12)).sin().sum().backward()`, whatever is added to `a.grad` would reach `b.grad`.
@@ -14,6 +14,19 @@ import torch
 from anygpu.backend.aliasing import overlapping
 from anygpu.backend.device.storage import OFFSET_BITS
 from anygpu.backend.library import is_ours
+from anygpu.backend.private import dispatcher
+
+#: An entry for each backward pass in progress that was asked for some gradients only.
+selective_passes: list[None] = []
+
+
+def wanted_gradients(ctx: Any) -> Sequence[bool]:
+    """An autograd function's `needs_input_grad`, less what this pass does not ask for. Its tensors must come first."""
+    needs = ctx.needs_input_grad
+    if not selective_passes:
+        return needs
+    edges = ctx.next_functions
+    return [is_needed and dispatcher.will_run(edges[position][0]) for position, is_needed in enumerate(needs)]
 
 
 def leaves_without_gradient(roots: Iterable[Any]) -> list[torch.Tensor]:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from anygpu.backend import whole
 from anygpu.backend.library import NAME, aten, is_ours, library
 from anygpu.backend.patches.registry import FIRST_USE, wrap
 from anygpu.backend.private import dispatcher
@@ -35,53 +36,88 @@ WIDEST = "addcdiv addcmul atan2 bilinear cross dot grid_sampler index_put scatte
 
 
 def _is_eligible(value: Any) -> bool:
-    return is_ours(value) and value.is_floating_point() and value.dtype != torch.float64
+    return is_ours(value) and value.is_floating_point() and value.dtype is not torch.float64
+
+
+def is_weight(tensor: torch.Tensor) -> bool:
+    """Whether autocast keeps this tensor's cast."""
+    if not (tensor.is_leaf and tensor.requires_grad and tensor.dtype is torch.float32):
+        return False
+    is_plain = type(tensor) in (torch.nn.Parameter, torch.Tensor) and not tensor.is_inference()
+    return is_plain and torch.is_autocast_cache_enabled()
 
 
 class _Weights(threading.local):
     """Casts of weights, kept until the outermost autocast block ends, so that a loop saves one copy for backward."""
 
     def __init__(self) -> None:
-        self.casts: dict[tuple[Any, ...], tuple[torch.Tensor, int, torch.Tensor]] = {}
+        #: By the weight's identity, the dtype, and whether autograd saw the cast, or None if a product made it.
+        #: Holding the weight keeps its identity from being reused.
+        self.casts: dict[tuple[int, torch.dtype, bool | None], tuple[torch.Tensor, int, torch.Tensor]] = {}
+
+    def _find(self, weight: torch.Tensor, dtype: torch.dtype, is_recorded: bool | None) -> torch.Tensor | None:
+        kept = self.casts.get((id(weight), dtype, is_recorded))
+        return kept[2] if kept and kept[1] == dispatcher.version(weight) else None
+
+    def _keep(self, weight: torch.Tensor, cast: torch.Tensor, is_recorded: bool | None) -> torch.Tensor:
+        self.casts[id(weight), cast.dtype, is_recorded] = weight, dispatcher.version(weight), cast
+        return cast
 
     def cast(self, weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        key, version = (id(weight), dtype, torch.is_grad_enabled()), dispatcher.version(weight)
-        if key not in self.casts or self.casts[key][1] != version:
-            # Holding the weight keeps its identity from being reused.
-            self.casts[key] = weight, version, weight.to(dtype)
-        return self.casts[key][2]
+        is_recorded = torch.is_grad_enabled()
+        found = self._find(weight, dtype, is_recorded)
+        return self._keep(weight, weight.to(dtype), is_recorded) if found is None else found
+
+    def detached(self, weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor | None:
+        """The cast that an earlier product has made within its call."""
+        return self._find(weight, dtype, None) if torch.is_autocast_cache_enabled() else None
+
+    def keep_detached(self, operand: torch.Tensor, cast: torch.Tensor) -> None:
+        if is_weight(operand):
+            self._keep(operand, cast.detach(), None)
 
 
-_weights = _Weights()
-
-
-def _is_weight(tensor: torch.Tensor) -> bool:
-    is_plain = type(tensor) in (torch.nn.Parameter, torch.Tensor) and not tensor.is_inference()
-    return is_plain and tensor.requires_grad and tensor.is_leaf and tensor.dtype == torch.float32
+weights = _Weights()
 
 
 def _cast(value: Any, dtype: torch.dtype) -> Any:
-    if isinstance(value, list | tuple):
-        return [_cast(entry, dtype) for entry in value]
-    if not _is_eligible(value) or value.dtype == dtype:
-        return value
-    return _weights.cast(value, dtype) if _is_weight(value) and torch.is_autocast_cache_enabled() else value.to(dtype)
+    if isinstance(value, torch.Tensor):
+        if value.dtype is dtype or not _is_eligible(value):
+            return value
+        return weights.cast(value, dtype) if is_weight(value) else value.to(dtype)
+    return [_cast(entry, dtype) for entry in value] if isinstance(value, (list, tuple)) else value
 
 
-def _in_dtype(choose: Callable[..., torch.dtype], op: Operator, *args: Any, **kwargs: Any) -> Any:
-    dtype = choose(*args)
+def _in_dtype(dtype: torch.dtype, op: Operator, /, *args: Any, **kwargs: Any) -> Any:
     with dispatcher.without_autocast():
-        return op(*_cast(args, dtype), **{name: _cast(value, dtype) for name, value in kwargs.items()})
+        if kwargs:
+            kwargs = {name: _cast(value, dtype) for name, value in kwargs.items()}
+        return op(*[_cast(value, dtype) for value in args], **kwargs)
 
 
-def _widest(*args: Any) -> torch.dtype:
+def _in_lower_precision(op: Operator, *args: Any, **kwargs: Any) -> Any:
+    return _in_dtype(torch.get_autocast_dtype(NAME), op, *args, **kwargs)
+
+
+def _whole_if_plain(server: whole.Server, op: Operator, keys: Any, *args: Any, **kwargs: Any) -> Any:
+    dtype = torch.get_autocast_dtype(NAME)
+    result = server(dtype, *args, **kwargs) if dispatcher.is_plain_call(keys) else None
+    return _in_dtype(dtype, op, *args, **kwargs) if result is None else result
+
+
+def _in_widest(op: Operator, *args: Any, **kwargs: Any) -> Any:
     lower = torch.get_autocast_dtype(NAME)
-    return torch.float32 if any(_is_eligible(value) and value.dtype != lower for value in args) else lower
+    is_wider = any(_is_eligible(value) and value.dtype != lower for value in args)
+    return _in_dtype(torch.float32 if is_wider else lower, op, *args, **kwargs)
+
+
+@functools.cache
+def _position_of_dtype(op: Operator) -> int:
+    return [argument.name for argument in dispatcher.arguments(op)].index("dtype")
 
 
 def _float32_unless_asked(op: Operator, *args: Any, **kwargs: Any) -> Any:
-    position = [argument.name for argument in dispatcher.arguments(op)].index("dtype")
-    if _is_eligible(args[0]) and position >= len(args) and kwargs.get("dtype") is None:
+    if _is_eligible(args[0]) and _position_of_dtype(op) >= len(args) and kwargs.get("dtype") is None:
         kwargs["dtype"] = torch.float32
     with dispatcher.without_autocast():
         return op(*args, **kwargs)
@@ -97,21 +133,23 @@ def _refuse_binary_cross_entropy(*args: Any, **kwargs: Any) -> None:
 @wrap("torch", "clear_autocast_cache", FIRST_USE)
 def _clear_casts(clear_theirs: Callable[[], None]) -> None:
     """Also drops the device's casts of weights when an autocast block ends. Only C++ can use PyTorch's own cache."""
-    _weights.casts.clear()
+    weights.casts.clear()
     clear_theirs()
 
 
 def register() -> None:
     library("_").fallback(torch.library.fallthrough_kernel, _KEY)
     policies: dict[str, Callable[..., Any]] = {
-        LOWER_PRECISION: functools.partial(_in_dtype, lambda *_: torch.get_autocast_dtype(NAME)),
-        FLOAT32: functools.partial(_in_dtype, lambda *_: torch.float32),
+        LOWER_PRECISION: _in_lower_precision,
+        FLOAT32: functools.partial(_in_dtype, torch.float32),
         FLOAT32_UNLESS_ASKED: _float32_unless_asked,
-        WIDEST: functools.partial(_in_dtype, _widest),
+        WIDEST: _in_widest,
         "binary_cross_entropy": _refuse_binary_cross_entropy,
     }
     for names, policy in policies.items():
         for name in names.split():
             packet, _, overload = name.partition(".")
             op = getattr(getattr(aten, packet), overload or "default")
-            library("aten").impl(op, functools.partial(policy, op), _KEY)
+            server = whole.WITH_CASTS.get(op)
+            kernel = functools.partial(_whole_if_plain, server, op) if server else functools.partial(policy, op)
+            library("aten").impl(op, kernel, _KEY, with_keyset=bool(server))

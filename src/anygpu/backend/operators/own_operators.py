@@ -39,6 +39,15 @@ def fused(function: Callable[..., Any], updates: tuple[str, ...] = ()) -> Operat
     return op
 
 
+@primitive(lambda call, x: call.graph.copy(x, call.result.stride()))
+def stored(x: torch.Tensor) -> torch.Tensor:
+    """In a trace, puts a value in memory. Each view of a lazy value that a product reads would get its own copy."""
+    return torch.empty_like(x)
+
+
+torch.library.impl(stored.name(), "cpu", torch.clone)
+
+
 def meta_result(op: Operator, *args: Any, **kwargs: Any) -> Any:
     """Runs PyTorch's checks of the arguments, and gives results that have its layout but hold no values."""
     with dispatcher.plain_dispatch():

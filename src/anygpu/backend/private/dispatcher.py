@@ -21,9 +21,15 @@ _CONTAINERS = tuple, list, dict
 _Key = torch._C.DispatchKey
 _KeySet = torch._C.DispatchKeySet
 _CPU = _KeySet(_Key.CPU)
-_PLAIN = _KeySet(_Key.PrivateUse1).add(_Key.ADInplaceOrView).add(_Key.AutogradPrivateUse1)
-_PLAIN_BITS = _PLAIN.add(_Key.AutocastPrivateUse1).raw_repr()
 _ALIASES = _Key.CompositeExplicitAutograd, _Key.CompositeExplicitAutogradNonFunctional, _Key.CompositeImplicitAutograd
+_is_included = torch._C._dispatch_tls_is_dispatch_key_included
+_included_keys, _keys_of = torch._C._dispatch_tls_local_include_set, torch._C._dispatch_keys
+_saving_hooks = torch._C._autograd._top_saved_tensors_default_hooks
+_forward_ad = torch.autograd.forward_ad
+_AUTOCAST = _KeySet(_Key.AutocastPrivateUse1)
+#: As bits: the dispatch keys that a plain call may have or lack, and these together with those that it must have.
+_OPTIONAL = (_AUTOCAST | _KeySet(_Key.ADInplaceOrView) | _KeySet(_Key.BackendSelect)).raw_repr()
+_PLAIN = _OPTIONAL | (_KeySet(_Key.PrivateUse1) | _KeySet(_Key.AutogradPrivateUse1)).raw_repr()
 
 
 def tree_leaves(tree: Any) -> list[Any]:
@@ -103,6 +109,16 @@ def autograd_kernel(op: Operator) -> Callable[..., Any]:
     return functools.partial(op._op_dk, _Key.Autograd if has_formula else _Key.CompositeImplicitAutograd)
 
 
+def parts(op: Operator) -> Callable[..., Any]:
+    """What an implicitly composite operator would run. A compiler's tracing prefers a form in Python."""
+    in_cpp = functools.partial(op._op_dk, _Key.CompositeImplicitAutograd)
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        return (op.decompose if _is_included(_Key.PythonDispatcher) else in_cpp)(*args, **kwargs)
+
+    return run
+
+
 def cpu_kernel(op: Operator) -> Callable[..., Any]:
     """For operators that touch only metadata, PyTorch's CPU kernel is right on any device."""
     return functools.partial(op._handle.redispatch_boxed, _CPU)
@@ -128,7 +144,7 @@ def plain_dispatch() -> Iterator[None]:
 
 
 def without_autocast() -> Any:
-    return torch._C._ExcludeDispatchKeyGuard(_KeySet(_Key.AutocastPrivateUse1))
+    return torch._C._ExcludeDispatchKeyGuard(_AUTOCAST)
 
 
 def without_autograd() -> Any:
@@ -150,7 +166,36 @@ def are_plain(tensors: Iterable[torch.Tensor]) -> bool:
     """Whether these are the device's, and no mode, transform, subclass or lazy flag would see operators on them."""
     if is_transformed() or torch._C._len_torch_dispatch_stack():
         return False
-    return not any(torch._C._dispatch_keys(tensor).raw_repr() & ~_PLAIN_BITS for tensor in tensors)
+    return not any(_keys_of(tensor).raw_repr() & ~_PLAIN for tensor in tensors)
+
+
+def is_plain_call(keys: Any) -> bool:
+    """Whether a call has only dense tensors on the device, and nothing but autograd and autocast would see its parts.
+
+    Hooks for saved tensors see them too: `checkpoint` needs the same ones from two runs, of which one may not be plain.
+    """
+    return keys.raw_repr() | _OPTIONAL == _PLAIN and _forward_ad._current_level < 0 and not _saving_hooks(True)
+
+
+def is_plain_gradient(gradient: torch.Tensor) -> bool:
+    """The same for a step of a backward pass, which autograd must not be recording either."""
+    if torch.is_grad_enabled() or torch.compiler.is_dynamo_compiling() or _forward_ad._current_level >= 0:
+        return False
+    return _keys_of(gradient).raw_repr() | _included_keys().raw_repr() | _OPTIONAL == _PLAIN
+
+
+def plain_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """The function's `apply`, without the Python that prepares it for `torch.func`."""
+    return super(torch.autograd.Function, function).apply
+
+
+def will_run(node: Any) -> bool:
+    """Whether the present backward pass needs the gradient that goes to this node."""
+    try:
+        return torch._C._will_engine_execute_node(node)
+    except RuntimeError:
+        # It refuses to tell for a leaf whose gradient `torch.autograd.grad` returns.
+        return True
 
 
 def float32_precision() -> Any:

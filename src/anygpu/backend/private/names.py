@@ -16,10 +16,11 @@ AT_IMPORT: Names = {
         _ForceDispatchKeyGuard _acc.DeviceGuard _are_functorch_transforms_active _autograd.DeviceType.PrivateUse1
         _construct_storage_from_data_pointer _dispatch_has_kernel _dispatch_has_kernel_for_dispatch_key _from_dlpack
         _get_fp32_precision_getter _get_privateuse1_backend_name _set_conj _set_neg _dispatch_keys
-        _len_torch_dispatch_stack DispatchKeySet.raw_repr""",
+        _dispatch_tls_is_dispatch_key_included _dispatch_tls_local_include_set _will_engine_execute_node
+        _autograd._top_saved_tensors_default_hooks _len_torch_dispatch_stack DispatchKeySet.raw_repr""",
     "torch._C:DispatchKey": """ADInplaceOrView AutocastCPU AutocastPrivateUse1 Autograd AutogradFunctionality
         AutogradOther BackendSelect CPU CompositeExplicitAutograd CompositeExplicitAutogradNonFunctional
-        CompositeImplicitAutograd AutogradPrivateUse1 PrivateUse1 SparseCPU SparseCsrCPU""",
+        CompositeImplicitAutograd AutogradPrivateUse1 PrivateUse1 PythonDispatcher SparseCPU SparseCsrCPU""",
     "torch._C:_dynamo.eval_frame": "_FrameAction.SKIP _FrameExecStrategy set_code_exec_strategy",
     "torch._decomp": "decomposition_table",
     "torch._ops": "OpOverload OpOverloadPacket",

@@ -24,12 +24,17 @@ class _Engine:
     def run_backward(self, tensors: Any, grad_tensors: Any, *args: Any, **kwargs: Any) -> Any:
         with torch._C.DisableTorchFunction():
             leaves = gradients.leaves_without_gradient(tensors) if kwargs.get("accumulate_grad") else []
+        # The arguments go on with `retain_graph`, `create_graph` and `inputs`.
+        passes = gradients.selective_passes if (args[2] if len(args) > 2 else kwargs.get("inputs")) else []
+        passes.append(None)
         try:
             with torch.autograd.set_multithreading_enabled(False):
                 results = self._engine.run_backward(tensors, grad_tensors, *args, **kwargs)
         except SystemError:
             guard.raise_taken_error()
             raise
+        finally:
+            passes.pop()
         if leaves:
             with torch._C.DisableTorchFunction():
                 gradients.separate(leaves, grad_tensors)

@@ -11,8 +11,10 @@ from typing import Any
 
 import torch
 
+from anygpu.backend import eager, whole
 from anygpu.backend.library import NAME
 from anygpu.backend.operators.table import Call, lowers, require
+from anygpu.backend.private import dispatcher
 from anygpu.compiler.graph import Node
 from anygpu.families.attention import build as attention
 from anygpu.families.attention.record import proven_for
@@ -29,7 +31,7 @@ torch.library.define(
 FORWARD, BACKWARD = torch.ops.anygpu.attention.default, torch.ops.anygpu.attention_backward.default
 
 
-def _empty_rows(like: torch.Tensor, size: int) -> torch.Tensor:
+def empty_rows(like: torch.Tensor, size: int) -> torch.Tensor:
     """Contiguous rows, in the order of `like`'s: heads that were split from a layer's output then join for free."""
     strides = like.stride()
     order = sorted(range(3), key=lambda dim: (strides[dim] > 0, -strides[dim]))
@@ -39,12 +41,12 @@ def _empty_rows(like: torch.Tensor, size: int) -> torch.Tensor:
 
 @torch.library.register_fake(FORWARD)
 def _forward_shapes(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *options: Any) -> Any:
-    return _empty_rows(query, value.shape[3]), query.new_empty((*query.shape[:3], 2), dtype=torch.float32)
+    return empty_rows(query, value.shape[3]), query.new_empty((*query.shape[:3], 2), dtype=torch.float32)
 
 
 @torch.library.register_fake(BACKWARD)
 def _backward_shapes(upstream: torch.Tensor, *arguments: Any) -> Any:
-    return tuple(_empty_rows(operand, operand.shape[3]) for operand in arguments[:3])
+    return tuple(empty_rows(operand, operand.shape[3]) for operand in arguments[:3])
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, torch.Tensor]) -> None:
@@ -54,8 +56,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, torch.T
     ctx.set_materialize_grads(False)
 
 
-def _differentiate(ctx: Any, upstream: torch.Tensor | None, _: None) -> tuple[torch.Tensor | None, ...]:
-    found = (None,) * 3 if upstream is None else BACKWARD(upstream, *ctx.saved_tensors, *ctx.numbers)
+def _differentiate(ctx: Any, upstream: torch.Tensor | None, _: None, backward: Any = BACKWARD) -> tuple[Any, ...]:
+    found = (None,) * 3 if upstream is None else backward(upstream, *ctx.saved_tensors, *ctx.numbers)
     return *found, *(None for _ in attention.Options._fields)
 
 
@@ -68,6 +70,32 @@ def _refuse_second_derivative(ctx: Any, *_: Any) -> None:
 
 torch.library.register_autograd(FORWARD, _differentiate, setup_context=_save)
 torch.library.register_autograd(BACKWARD, _refuse_second_derivative)
+
+
+_forward_kernel, _backward_kernel = eager.kernel_for(FORWARD), eager.kernel_for(BACKWARD)
+
+
+class Attention(torch.autograd.Function):
+    """The same for plain calls, at a fraction of the cost of what `torch.library` wraps around an operator."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> torch.Tensor:
+        results = _forward_kernel(*inputs)
+        _save(ctx, inputs, results)
+        return results[0]
+
+    @staticmethod
+    def backward(ctx: Any, upstream: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        is_plain = upstream is not None and dispatcher.is_plain_gradient(upstream)
+        return _differentiate(ctx, upstream, None, _backward_kernel if is_plain else BACKWARD)
+
+
+_record = whole.recorder(Attention)
+
+
+def attend(*inputs: Any, is_trained: bool) -> torch.Tensor:
+    """The output of `FORWARD`, for a plain call."""
+    return _record(*inputs) if is_trained else _forward_kernel(*inputs)[0]
 
 
 def _refuse(*arguments: Any) -> None:

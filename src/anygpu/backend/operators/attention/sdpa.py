@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
+from typing import Any
 
 import torch
 
+from anygpu.backend import whole
 from anygpu.backend.device import devices
-from anygpu.backend.library import KEY, aten, kernel
-from anygpu.backend.operators.attention.fused import FORWARD
+from anygpu.backend.library import aten, kernel
+from anygpu.backend.operators.attention import fused, short
 from anygpu.backend.operators.table import dtype_of
 from anygpu.backend.private import dispatcher
 from anygpu.families import first_use
 from anygpu.families.attention import record, settings
 from anygpu.families.safeguards import is_barred
+from anygpu.runtime.device import Device
 from anygpu.runtime.findings import FUSED_ATTENTION
 
 _OP = aten.scaled_dot_product_attention.default
@@ -33,39 +37,36 @@ def _broadcasts(shape: tuple[int, ...], to: tuple[int, ...]) -> bool:
     return len(shape) <= len(to) and all(a in (1, b) for a, b in zip(shape[::-1], to[::-1], strict=False))
 
 
-def _is_trained(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> bool:
-    return torch.is_grad_enabled() and (query.requires_grad or key.requires_grad or value.requires_grad)
-
-
-def _is_decoding(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> bool:
-    """Each new length of the keys must be planned, which for one operator costs a fraction of what it does for five."""
-    return query.shape[-2] <= settings.FEW_QUERIES and not _is_trained(query, key, value)
-
-
 def _operands_suit(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, enable_gqa: bool) -> bool:
     if not (query.dtype in _DTYPES and query.dtype == key.dtype == value.dtype):
         return False
-    if not (query.device == key.device == value.device and 2 + enable_gqa <= query.ndim == key.ndim == value.ndim):
+    queries, keys, values = tuple(query.shape), tuple(key.shape), tuple(value.shape)
+    if not (query.device == key.device == value.device and 2 + enable_gqa <= len(queries) == len(keys)):
         return False
-    if not (query.numel() and value.numel() and key.shape[:-1] == value.shape[:-1]):
+    if not (keys[:-1] == values[:-1] and query.numel() and value.numel()):
         return False
-    shortest = settings.shortest_length(devices.opened(query.device).capabilities)
-    heads, key_heads = (query.shape[-3], key.shape[-3]) if query.ndim > 2 else (1, 1)
+    heads, key_heads = (queries[-3], keys[-3]) if len(queries) > 2 else (1, 1)
     return (
         (heads % key_heads == 0 if enable_gqa else key_heads in (1, heads))
-        and _broadcasts(key.shape[:-3], query.shape[:-3])
-        and query.shape[-1] == key.shape[-1]
-        and max(key.shape[-1], value.shape[-1]) <= settings.LARGEST_HEAD
-        and (_is_decoding(query, key, value) or min(query.shape[-2], key.shape[-2]) >= shortest)
+        and (keys[:-3] == queries[:-3] or _broadcasts(keys[:-3], queries[:-3]))
+        and queries[-1] == keys[-1]
+        and max(keys[-1], values[-1]) <= settings.LARGEST_HEAD
     )
 
 
-def _is_trusted(query: torch.Tensor) -> bool:
-    device = devices.opened(query.device)
+def _is_trusted(device: Device, dtype: torch.dtype) -> bool:
     if FUSED_ATTENTION not in device.capabilities.turned_off:
-        first_use.settle(device, record.first_use(dtype_of(query.dtype), bool(device.capabilities.instructions)))
+        first_use.settle(device, record.first_use(dtype_of(dtype), bool(device.capabilities.instructions)))
     turned_off = device.capabilities.turned_off
     return not turned_off or not (FUSED_ATTENTION in turned_off or is_barred(record.ATTENTION.name, turned_off))
+
+
+def _can_fuse(query: torch.Tensor, key: torch.Tensor, is_trained: bool) -> bool:
+    device = devices.opened(query.device.index)
+    # In decoding, each new length of the keys must be planned, which costs the fused operator the least.
+    is_decoding = not is_trained and query.size(-2) <= settings.FEW_QUERIES
+    is_long = min(query.size(-2), key.size(-2)) >= settings.shortest_length(device.capabilities)
+    return (is_decoding or is_long) and _is_trusted(device, query.dtype)
 
 
 def _mask_suits(mask: torch.Tensor, query: torch.Tensor, key: torch.Tensor) -> bool:
@@ -86,8 +87,8 @@ def _with_one_batch(tensor: torch.Tensor, batch: tuple[int, ...], *, expand: boo
     return tensor if tensor.ndim == 4 else tensor.flatten(0, -4)
 
 
-@kernel(_OP, keys=(KEY, "Autograd" + KEY))
 def _attention(
+    is_plain: bool,
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
@@ -99,7 +100,10 @@ def _attention(
     enable_gqa: bool = False,
 ) -> torch.Tensor:
     suits = _operands_suit(query, key, value, enable_gqa) and (mask is None or _mask_suits(mask, query, key))
-    if not (suits and 0 <= dropout <= 1 and _is_wanted() and _is_trusted(query)):
+    suits = suits and 0 <= dropout <= 1 and _is_wanted()
+    is_trained = (query.requires_grad or key.requires_grad or value.requires_grad) and torch.is_grad_enabled()
+    is_fused = suits and _can_fuse(query, key, is_trained)
+    if not (is_fused or (suits and is_plain and not dropout)):
         # PyTorch's composite computes what remains, or says what is wrong with it.
         assert _unfused is not None
         if is_causal and mask is not None:
@@ -111,15 +115,29 @@ def _attention(
     if not 0 < scale < math.inf:
         # The kernels find each row's peak before they scale.
         query, scale = query * scale, 1.0
-    batch = query.shape[:-3]
-    operands = [_with_one_batch(operand, batch, expand=True) for operand in (query, key, value)]
-    mask = None if mask is None else _with_one_batch(mask, batch, expand=False)
+    operands, shape = [query, key, value], query.shape
+    if len(shape) != 4 or key.size(0) != shape[0]:
+        operands = [_with_one_batch(operand, shape[:-3], expand=True) for operand in operands]
+    mask = None if mask is None else _with_one_batch(mask, shape[:-3], expand=False)
     seed = torch.randint(torch.iinfo(torch.int64).max, (), device=query.device) if dropout else None
-    (count, heads, queries, size), key_heads = operands[0].shape, operands[1].shape[1]
-    is_folded = queries == 1 and heads > key_heads and not is_causal and (mask is None or mask.shape[1] == 1)
+    (count, heads, queries, size), key_heads = operands[0].shape, operands[1].size(1)
+    is_folded = queries == 1 and heads > key_heads and not is_causal and (mask is None or mask.size(1) == 1)
     if is_folded:
         # Heads that share their keys become the rows of one block, which reads those once.
         operands[0] = operands[0].reshape(count, key_heads, heads // key_heads, size)
-    with contextlib.nullcontext() if _is_trained(query, key, value) else dispatcher.without_autograd():
-        output, _ = FORWARD(*operands, mask, seed, dropout, is_causal, scale)
-    return output if query.ndim == 4 and not is_folded else output.reshape(*query.shape[:-1], value.shape[-1])
+    if not is_fused:
+        output = short.attend(*operands, mask, is_causal, scale, is_trained=is_trained)
+    elif is_plain:
+        output = fused.attend(*operands, mask, seed, dropout, is_causal, scale, is_trained=is_trained)
+    else:
+        with contextlib.nullcontext() if is_trained else dispatcher.without_autograd():
+            output, _ = fused.FORWARD(*operands, mask, seed, dropout, is_causal, scale)
+    return output if len(shape) == 4 and not is_folded else output.reshape(*shape[:-1], value.size(-1))
+
+
+@kernel(_OP)
+def _below_autograd(*args: Any, **kwargs: Any) -> torch.Tensor:
+    return _attention(torch.is_inference_mode_enabled(), *args, **kwargs)
+
+
+whole.serves(_OP, functools.partial(_attention, False))(functools.partial(_attention, True))

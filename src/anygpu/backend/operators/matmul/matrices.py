@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from anygpu.backend.library import aten
+from anygpu.backend.operators.own_operators import primitive
 from anygpu.backend.operators.table import PRECISION, Call, decomposes, lowers, require
 from anygpu.backend.private import dispatcher
 from anygpu.compiler import combines
@@ -34,7 +35,7 @@ def _scaled(value: Expr, factor: Number) -> Expr:
 
 
 @lowers(aten.mm.default, aten.bmm.default, aten.mv.default, aten.dot.default, aten.vdot.default)
-def _product(call: Call, a: Node, b: Node, addend: Node | None = None, beta: Number = 1, alpha: Number = 1) -> Node:
+def product(call: Call, a: Node, b: Node, addend: Node | None = None, beta: Number = 1, alpha: Number = 1) -> Node:
     require(all(node.dtype is call.dtype for node in (a, b, addend or a)) and call.dtype is not bool_)
     require(a.shape[:-2] == b.shape[:-2] and a.shape[-1] == b.shape[max(b.rank - 2, 0)])
     batch, rows = variables(a.shape[:-2]), variables(a.shape[-2:-1])
@@ -57,7 +58,20 @@ def _product(call: Call, a: Node, b: Node, addend: Node | None = None, beta: Num
 
 @lowers(aten.addmm.default, aten.baddbmm.default, aten.addmv.default)
 def _multiply_and_add(call: Call, addend: Node, a: Node, b: Node, beta: Number = 1, alpha: Number = 1) -> Node:
-    return _product(call, a, b, addend, beta, alpha)
+    return product(call, a, b, addend, beta, alpha)
+
+
+@primitive(product)
+def _batched_product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    return a.new_empty((*a.shape[:-1], b.size(-1)))
+
+
+@decomposes(aten.matmul.default)
+def _matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """Reads batches of several dimensions where they lie. PyTorch's composite copies them into one dimension."""
+    if a.ndim > 3 and a.shape[:-2] == b.shape[:-2] and a.is_floating_point() and a.dtype == b.dtype:
+        return _batched_product(a, b)
+    return dispatcher.parts(aten.matmul.default)(a, b)
 
 
 @decomposes(aten.addbmm)
