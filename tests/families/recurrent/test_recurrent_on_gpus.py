@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import offline
 import pytest
+from oclgrind import needs_oclgrind, run_under_oclgrind
 
 from anygpu.compiler.expressions import Storage
 from anygpu.compiler.graph import Graph
@@ -68,3 +69,25 @@ def test_they_build_without_spills(work, is_backward):
     report = offline.intel_report(source(replace(offline.GENERIC, few_registers=True)), "dg2")
     assert "Build succeeded" in report
     assert "spilled" not in report
+
+
+@pytest.mark.exhaustive
+@needs_oclgrind
+def test_no_races_and_no_stray_accesses():
+    source = """
+from anygpu.backend.operators.recurrent import passes
+from anygpu.families.recurrent import settings
+
+layers = torch.nn.LSTM(2, 5, proj_size=3, bidirectional=True)
+
+def both_passes(x):
+    packed = torch.nn.utils.rnn.PackedSequence(x.requires_grad_(), torch.tensor([5, 2, 1]))
+    output = layers.to(x.device)(packed)[0].data
+    return output, torch.autograd.grad(output, x, output)
+
+for router in settings.in_one_launch, settings.step_by_step:
+    settings.choose = lambda *_: router
+    passes._starts.clear()
+    check(both_passes, torch.randn(8, 2))
+"""
+    assert run_under_oclgrind(source, "minimal") == []

@@ -16,7 +16,7 @@ from anygpu.lang.dtypes import float32, int64
 from anygpu.runtime.device import Device
 
 _LENGTHS, _SIZE = np.array([3, 3, 2, 1, 1]), 19
-_STEPS, _BATCH, _GATES = _LENGTHS[0], len(_LENGTHS), 4 * _SIZE
+_STEPS, _BATCH, _GATES = int(_LENGTHS[0]), len(_LENGTHS), 4 * _SIZE
 _PRESENT = np.arange(_STEPS)[:, None] < _LENGTHS
 _IMAGINARY_STEP = 1e-30
 
@@ -49,7 +49,7 @@ def _gradients(of_outputs: np.ndarray, inputs: np.ndarray, *others: np.ndarray) 
 
 def both_passes(device: Device, routers: Sequence[Router]) -> float:
     trial, found = Trial(device), list[Node]()
-    graph, rows = trial.graph, _PRESENT.sum()
+    graph, rows = trial.graph, int(_PRESENT.sum())
     inputs, of_outputs = (trial.normal(_STEPS, _BATCH, 2, size) for size in (_GATES, _SIZE))
     given = trial.normal(2, _GATES, _SIZE) / 4, trial.normal(2, _GATES), trial.normal(2, 2, _BATCH, _SIZE)
     weights, biases, states = ([*map(trial.given, each)] for each in given)
@@ -58,7 +58,7 @@ def both_passes(device: Device, routers: Sequence[Router]) -> float:
         return graph.place(node).storage
 
     starts = storage(trial.given(np.cumsum([0, 0, *_PRESENT.sum(1), 0]), int64))
-    steps = sequences.Steps(int(_STEPS), int(_STEPS), 0, starts)
+    steps = sequences.Steps(_STEPS, _STEPS, 0, starts)
     packed_inputs, packed_gradients = (storage(trial.given(each[_PRESENT])) for each in (inputs, of_outputs))
     forward = Pass(cells.LSTM, float32, 2, _BATCH, _SIZE, 0)
     for router in routers:

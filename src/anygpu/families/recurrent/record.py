@@ -8,7 +8,6 @@ from anygpu.families.family import Family
 from anygpu.families.recurrent import build, cells, settings
 from anygpu.families.recurrent.known_answer import both_passes, sigmoid
 from anygpu.families.trial import KnownAnswer, Trial, compare
-from anygpu.lang.capabilities import Capabilities
 from anygpu.runtime.device import Device
 
 _BATCH, _SIZE = 37, 43
@@ -29,12 +28,12 @@ def _steps(device: Device) -> float:
     return compare(trial.run(*found), [gates[3] * np.tanh(new_cell), new_cell, new_hidden])
 
 
-def _known_answers(capabilities: Capabilities) -> dict[str, KnownAnswer]:
-    routers = settings.in_one_launch, settings.step_by_step, settings.after_products
-    return {
-        "recurrent cells": KnownAnswer(_steps),
-        "recurrent layers": KnownAnswer(partial(both_passes, routers=routers)),
-    }
+_ROUTERS = settings.in_one_launch, settings.step_by_step, settings.after_products
+_LAYERS = {"recurrent layers": KnownAnswer(partial(both_passes, routers=_ROUTERS))}
 
-
-RECURRENT = Family("recurrent", _known_answers)
+RECURRENT = Family(
+    "recurrent",
+    lambda capabilities: {"recurrent cells": KnownAnswer(_steps), **_LAYERS},
+    # The cells alone are generated loops.
+    first_use=lambda capabilities, call: _LAYERS,
+)

@@ -42,9 +42,9 @@ class Started[Array](NamedTuple):
 
 
 class Steps(NamedTuple):
-    """`count` of a pass's `total` steps, after those that were `taken`. `starts` is as in `Timeline`."""
+    """`length` of a pass's `total` steps, after those that were `taken`. `starts` is as in `Timeline`."""
 
-    count: int
+    length: int
     total: int | Late
     taken: int | Late
     starts: Storage | None
@@ -166,7 +166,7 @@ def add_steps(
         kernel.Stage(
             _schedule(work, division, graph.capabilities),
             _buffer(_storage(relay), "relay"),
-            _buffer(panels and _storage(panels), "weights"),
+            _buffer(_storage(panels) if panels else None, "weights"),
             Parameter(relay.shape[3]),
             Parameter(shape.units),
             shape.parts,
@@ -202,8 +202,8 @@ def add_steps(
         graph.add(Handwritten(call, writes, operations, overwrites=True))
 
     if route.is_one_launch:
-        launch(range(len(stages)), 0, steps.count)
+        launch(range(len(stages)), 0, steps.length)
         return
-    for step in range(steps.count):
+    for step in range(steps.length):
         for number in range(len(stages)):
             launch(range(number, number + 1), step, 1)

@@ -151,7 +151,7 @@ class _Recurrence(torch.autograd.Function):
     def forward(ctx: Any, layer: _Layer, *tensors: Tensor) -> tuple[Tensor, ...]:
         rows, finals = _forward(layer, tensors, True)
         ctx.layer = layer
-        ctx.save_for_backward(*tensors, rows.kept, rows.previous, rows.unprojected)  # type: ignore[arg-type]
+        ctx.save_for_backward(*tensors, rows.kept, rows.previous, rows.unprojected)
         ctx.set_materialize_grads(False)
         return rows.outputs, *finals
 

@@ -72,13 +72,12 @@ def _plan_steps(
         """As long as what one launch reaches, which is what the watchdog and profiles count."""
         return inputs.add(Storage(dtype_of(tensor.dtype), length))
 
-    storages: Any = [None if each is None else storage(each, rows_a_launch * each.shape[-1]) for each in rows]
+    lying: Any = [None if each is None else storage(each, rows_a_launch * each.shape[-1]) for each in rows]
+    storages: Any = type(rows)(*lying)
     table = None if starts is None else storage(starts, count)
     steps = Steps(count, inputs.add_number(), inputs.add_number(), table)
     for_products = functools.partial(choices, inputs.graph, work.dtype)
-    sequences.add_steps(
-        inputs.graph, work, route, weights, Started(*started), type(rows)(*storages), steps, for_products
-    )
+    sequences.add_steps(inputs.graph, work, route, weights, Started(*started), storages, steps, for_products)
     return TensorPlan(inputs)
 
 
