@@ -107,6 +107,7 @@ def _added(trial: Trial, chosen: Sequence[Operation], dtype: DType) -> tuple[Nod
     capabilities = trial.graph.capabilities
     vectors = (2, 4) if capabilities.parallel_groups else (capabilities.vector_bytes // 4,)
     widths = tuple(map(range, (1, *vectors)))
+    operands: np.ndarray
     if dtype.is_float:
         operands = trial.random.uniform(0.1, 0.9, (2, _COUNT)).astype(np.float32).astype(np.float64)
     else:
