@@ -11,10 +11,12 @@ from anygpu.backend.library import is_ours
 from anygpu.backend.overlap import OverlapError, byte_range, is_dense, is_same_view
 from anygpu.backend.private.dispatcher import Operator, tree_map_only
 
+_ON_LISTS = "aten::_foreach_", "aten::_fused_adam", "aten::_fused_sgd", "aten::_amp_foreach_", "anygpu::adam_"
+
 
 def works_on_lists(op: Operator) -> bool:
     """Whether the operator stands for one call on each entry of its lists."""
-    return op.name().startswith(("aten::_foreach_", "aten::_fused_adam", "aten::_fused_sgd", "aten::_amp_foreach_"))
+    return op.name().startswith(_ON_LISTS)
 
 
 def _tensors(args: Any, kwargs: Any) -> Iterator[tuple[torch.Tensor, int | None]]:

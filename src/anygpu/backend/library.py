@@ -16,6 +16,8 @@ NAME = "anygpu"
 KEY = "PrivateUse1"
 aten: Any = torch.ops.aten
 Function = TypeVar("Function", bound=Callable[..., Any])
+#: By the name that PyTorch knows before ours. It formats a device's `type` anew each time, which is slow.
+_DEVICES = frozenset(torch.device("privateuseone", index) for index in (None, *range(128)))
 
 #: Kernels written by hand, by operator and dispatch key. They win over generated ones.
 KERNELS: dict[tuple[Operator, str], Callable[..., Any]] = {}
@@ -46,7 +48,7 @@ def library(namespace: str) -> torch.library.Library:
 
 
 def is_ours(tensor: object) -> bool:
-    return isinstance(tensor, torch.Tensor) and tensor.device.type == NAME
+    return isinstance(tensor, torch.Tensor) and tensor.device in _DEVICES
 
 
 def is_strict() -> bool:

@@ -53,6 +53,7 @@ def launches(function):
         (optim.SGD, {"momentum": 0.9, "nesterov": True, "weight_decay": 0.1}),
         (optim.Adam, {"amsgrad": True, "weight_decay": 0.1, "maximize": True}),
         (optim.AdamW, {}),
+        (optim.Adam, {"weight_decay": 0.1, "maximize": True, "betas": (0.3, 0.5), "eps": 1}),
         (optim.RMSprop, {"momentum": 0.5, "centered": True}),
         (optim.Adagrad, {"lr_decay": 0.1}),
         (optim.SGD, {"fused": True}),
@@ -67,7 +68,29 @@ def test_steps_match_the_cpu(kind, settings):
     assert_same_as_on_cpu(functools.partial(trained, kind, settings))
 
 
-@pytest.mark.parametrize(("settings", "most"), [({}, 40), ({"fused": True}, 20)])
+@pytest.mark.parametrize("irregularity", ["none", "skipped", "overlapping", "on the host"])
+def test_the_default_step_of_adam_leaves_the_state_that_the_cpu_does(irregularity):
+    def run(device):
+        parameters = random_tensors(device, 0, SHAPES[:2])
+        parameters[1] = parameters[1].cpu() if irregularity == "on the host" else parameters[1]
+        if irregularity == "overlapping":
+            parameters[1] = parameters[0][0]
+        optimizer = optim.AdamW(parameters, lr=0.1, foreach=device != "cpu", weight_decay=0)
+        for step in range(3):
+            for parameter in parameters:
+                set_gradients([parameter], step)
+            if irregularity == "skipped" and step == 1:
+                parameters[0].grad = None
+            version = parameters[1]._version
+            optimizer.step()
+            assert parameters[1]._version > version
+        assert all(state["step"].is_cpu for state in optimizer.state.values())
+        return parameters + [each for state in optimizer.state.values() for each in state.values()]
+
+    assert_same_as_on_cpu(run)
+
+
+@pytest.mark.parametrize(("settings", "most"), [({}, 12), ({"amsgrad": True}, 48), ({"fused": True}, 20)])
 def test_a_step_takes_few_launches(settings, most):
     parameters = random_tensors(NATIVE, 0, [(40, 33), (33,)] * 24)
     optimizer = optim.AdamW(parameters, **settings)

@@ -53,14 +53,14 @@ class _Update(NamedTuple):
         return self.computed(functions.negate if maximize else functions.unchanged, tensor)
 
 
-def _update_of(call: Call, tensors: list[torch.Tensor], found_inf: Node | None) -> _Update:
+def update_of(call: Call, tensors: list[torch.Tensor], found_inf: Node | None) -> _Update:
     first = tensors[0]
     require(all(each.shape == first.shape and each.is_floating_point() for each in tensors))
     dtype = call.tracer.target(first).dtype.computed_as
     return _Update(call, dtype, found_inf and _single(call, found_inf, float32))
 
 
-def _entries(lists: list[list[torch.Tensor]]) -> list[list[torch.Tensor]]:
+def entries_of(lists: list[list[torch.Tensor]]) -> list[list[torch.Tensor]]:
     require(all(len(tensors) == len(lists[0]) for tensors in lists))
     return [list(entry) for entry in zip(*lists, strict=True)]
 
@@ -69,7 +69,7 @@ def _unless_skipped(found_inf: Value, old: Value, new: Value) -> Value:
     return where(found_inf.equals(0), new, old)
 
 
-def _with_decay(gradient: Value, parameter: Value, decay: Value) -> Value:
+def with_decay(gradient: Value, parameter: Value, decay: Value) -> Value:
     return where(decay.equals(0), gradient, gradient + parameter * decay)
 
 
@@ -95,11 +95,11 @@ def _sgd(
     grad_scale: Node | None = None,
     found_inf: Node | None = None,
 ) -> None:
-    for tensors in _entries(list(call.meta_args[: 3 if lists[2] else 2])):
+    for tensors in entries_of(list(call.meta_args[: 3 if lists[2] else 2])):
         parameter, gradient, *buffers = tensors
-        update = _update_of(call, tensors, found_inf)
+        update = update_of(call, tensors, found_inf)
         sample = update.gradient(gradient, grad_scale, maximize)
-        direction = update.computed(_with_decay, sample, parameter, weight_decay)
+        direction = update.computed(with_decay, sample, parameter, weight_decay)
         for buffer in buffers:
             if is_first_step:
                 # The buffer is uninitialised, and PyTorch counts even a skipped step as the first.
@@ -133,7 +133,7 @@ def _spread_correction(beta: Value, step: Value) -> Value:
     return values.call("sqrt", _bias_correction(beta, step))
 
 
-def _adam_step(parameter: Value, mean: Value, square: Value, size: Value, correction: Value, eps: Value) -> Value:
+def adam_step(parameter: Value, mean: Value, square: Value, size: Value, correction: Value, eps: Value) -> Value:
     return parameter - size * mean / (values.call("sqrt", square) / correction + eps)
 
 
@@ -153,21 +153,21 @@ def _adam(
 ) -> None:
     decouples_decay = call.op.overloadpacket is aten._fused_adamw_
     require(len(lists[5]) == len(lists[0]))
-    for tensors, count in zip(_entries(list(call.meta_args[: 5 if amsgrad else 4])), lists[5], strict=True):
+    for tensors, count in zip(entries_of(list(call.meta_args[: 5 if amsgrad else 4])), lists[5], strict=True):
         parameter, gradient, mean, square = tensors[:4]
-        update = _update_of(call, tensors, found_inf)
+        update = update_of(call, tensors, found_inf)
         rate, step = _single(call, lr, update.dtype), _single(call, count, update.dtype)
         size = call.graph.copy(update.computed(_step_size, rate, beta1, step))
         correction = call.graph.copy(update.computed(_spread_correction, beta2, step))
         sample = update.gradient(gradient, grad_scale, maximize)
         if not decouples_decay:
-            sample = update.computed(_with_decay, sample, parameter, weight_decay)
+            sample = update.computed(with_decay, sample, parameter, weight_decay)
         update.store(mean, update.computed(_average, mean, sample, beta1))
         update.store(square, update.computed(_average_square, square, sample, beta2))
         if amsgrad:
             update.store(tensors[4], update.computed(larger, tensors[4], square))
         start = update.computed(_decayed, parameter, rate, weight_decay) if decouples_decay else parameter
-        stepped = update.computed(_adam_step, start, mean, tensors[-1], size, correction, eps, cost=EXPENSIVE)
+        stepped = update.computed(adam_step, start, mean, tensors[-1], size, correction, eps, cost=EXPENSIVE)
         update.store(parameter, stepped)
 
 

@@ -49,12 +49,21 @@ def _in_turn(*steps: Iterator[Any]) -> Iterator[Any]:
     return map(operator.itemgetter(-1), zip(*steps, strict=False))
 
 
+def _states(kind: Any) -> Iterator[Any]:
+    return _calls(_c_api("PyThreadState_Get", kind))
+
+
+def _position_of_planted_error() -> int:
+    """Which word of a thread's state is `async_exc`, for which Python has no function. It comes before `thread_id`."""
+    words = next(_states(ctypes.POINTER(ctypes.c_size_t)))
+    return next(at for at in itertools.count() if ctypes.c_ulong(words[at + 1]).value == threading.get_ident())
+
+
+_POSITION = _position_of_planted_error()
+
+
 def _planted_errors(kind: Any) -> Iterator[Any]:
-    """Reads the calling thread's `async_exc`, for which Python has no function. It comes just before `thread_id`."""
-    states = _calls(_c_api("PyThreadState_Get", ctypes.POINTER(kind)))
-    words = ctypes.cast(next(states), ctypes.POINTER(ctypes.c_size_t))
-    position = next(at for at in itertools.count() if ctypes.c_ulong(words[at + 1]).value == threading.get_ident())
-    return map(operator.itemgetter(position), states)
+    return map(operator.itemgetter(_POSITION), _states(ctypes.POINTER(kind)))
 
 
 _thread = _calls(threading.get_ident)
@@ -66,7 +75,14 @@ _hold_back = _in_turn(
     itertools.repeat(_plant_and_answer),
 )
 _methods = map({None: itertools.repeat(_answer)}.get, _planted_errors(ctypes.c_void_p), itertools.repeat(_hold_back))
-_look_ups = _in_turn(map(_taken.setdefault, _calls(_take_error), _thread), map(next, _methods))
+# Asking for the state is half of a look-up's cost. So each thread keeps a view of that word, which is true while an
+# error is planted, and which goes with the state.
+_own = threading.local()
+_addresses = map((_POSITION * ctypes.sizeof(ctypes.c_void_p)).__add__, _states(ctypes.c_void_p))
+_keep_view = map(functools.partial(setattr, _own, "planted"), map(ctypes.c_void_p.from_address, _addresses))
+_ways = itertools.repeat(_answer), map(next, _in_turn(_keep_view, _methods))
+_way = map(_ways.__getitem__, map(bool, _calls(getattr, _own, "planted", True)))
+_look_ups = _in_turn(map(_taken.setdefault, _calls(_take_error), _thread), map(next, _way))
 
 
 class Guard(torch._C._acc.DeviceGuard):
