@@ -24,6 +24,11 @@ def attention(query, key, value):
     return functional.scaled_dot_product_attention(*by_head(query, key, value), is_causal=True, enable_gqa=True)
 
 
+def cross_entropy(logits):
+    labels, weight = torch.tensor([3, 0, 1, 7]).to(logits.device), torch.arange(1.0, 9).to(logits.device)
+    return functional.cross_entropy(logits, labels, weight, ignore_index=1)
+
+
 #: By name: a function, the shapes of its inputs, and the node that autograd gets.
 CASES = {
     "linear": (functional.linear, [(2, 4, 8), (8, 8), (8,)], "Product"),
@@ -31,6 +36,7 @@ CASES = {
     "matmul": (lambda x, weight: x @ weight.T, [(2, 4, 8), (8, 8)], "Product"),
     "batched": (lambda a, b: a.transpose(1, 2) @ b.permute(0, 2, 3, 1), [(2, 4, 2, 8), (2, 4, 2, 8)], "Product"),
     "rms_norm": (lambda x, weight: functional.rms_norm(x, (8,), weight), [(2, 4, 8), (8,)], "RmsNorm"),
+    "cross_entropy": (cross_entropy, [(4, 8)], "CrossEntropy"),
     "attention": (attention, [(2, 4, 4, 8), (2, 4, 2, 8), (2, 4, 2, 8)], "ShortAttention"),
 }
 cases = pytest.mark.parametrize("name", CASES)
@@ -169,6 +175,7 @@ def test_an_undefined_gradient_stays_undefined():
         lambda x: torch.addmm(x[0, 0], x[0], x[0]),
         lambda x: x @ x,
         lambda x: x[None] @ x[None],
+        lambda x: functional.cross_entropy(x[0], x[0, :, 0].long(), x[0, 0, :3].detach()),
         lambda x: functional.rms_norm(x, (3,)),
         lambda x: functional.rms_norm(x, (8,), x[0]),
     ],
@@ -222,6 +229,17 @@ def test_casts_within_the_call(function, shapes):
 
     actual, expected = (run(*(x.to(to).requires_grad_() for x in whole_numbers(*shapes))) for to in (NATIVE, "cpu"))
     torch.testing.assert_close(actual, expected, check_device=False, rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_a_loss_under_autocast_is_that_of_the_parts():
+    def run(logits):
+        with torch.autocast("anygpu", torch.bfloat16):
+            return cross_entropy(logits), checkpoint(cross_entropy, logits, use_reentrant=False)
+
+    whole, parts = run(logits := normal((4, 8))[0].to(NATIVE, torch.bfloat16).requires_grad_())
+    assert (whole.dtype, whole.grad_fn.name()) == (torch.float32, "CrossEntropyBackward")
+    torch.testing.assert_close(*([each.cpu(), torch.autograd.grad(each, logits)[0].cpu()] for each in (whole, parts)))
 
 
 @pytest.mark.slow

@@ -31,13 +31,14 @@ def register() -> None:
     for (op, key), function in KERNELS.items():
         computes = key.endswith(KEY) and "Sparse" not in key and _module_of(function).startswith(operators.__name__)
         kernels[op, key] = fallback.as_last_resort(op, function) if computes else function
-    for (op, key), function in (kernels | half_totals.guarded(kernels)).items():
+    kernels |= half_totals.guarded(kernels)
+    whole.register(kernels)
+    for (op, key), function in kernels.items():
         aten.impl(op, function, key)
     library("_").fallback(eager.run, KEY)
     # After the fallback, whose registration refills every operator's entry.
     for view in structure.VIEWS:
         views.share_cpu_kernel(view, KEY)
-    whole.register()
     autocast.register()
     compilation.offer_backend(NAME, f"{entry.__name__}:backend")
     if torch.distributed.is_available():

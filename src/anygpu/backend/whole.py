@@ -20,6 +20,7 @@ from anygpu.backend.private.dispatcher import Operator
 #: Takes an operator's arguments. Gives its result, or None to leave the call to PyTorch.
 Server = Callable[..., torch.Tensor | None]
 
+_KEY = "Autograd" + KEY
 _SERVERS: dict[Operator, tuple[Server, Callable[..., Any]]] = {}
 #: Servers that take autocast's dtype first, and do its casts within their call.
 WITH_CASTS: dict[Operator, Server] = {}
@@ -52,6 +53,7 @@ def _kernel(server: Server, otherwise: Callable[..., Any]) -> Callable[..., Any]
     return kernel
 
 
-def register() -> None:
-    for op, servers in _SERVERS.items():
-        library("aten").impl(op, _kernel(*servers), "Autograd" + KEY, with_keyset=True)
+def register(kernels: dict[tuple[Operator, str], Callable[..., Any]]) -> None:
+    """Takes out of `kernels` those that would stand in the same place, and leaves them the other calls."""
+    for op, (server, otherwise) in _SERVERS.items():
+        library("aten").impl(op, _kernel(server, kernels.pop((op, _KEY), otherwise)), _KEY, with_keyset=True)

@@ -71,8 +71,10 @@ def test_multinomial_follows_its_weights():
     "row", [[1.0, math.nan, 1.0], [1.0, math.inf, 1.0], [1.0, -1.0, 1.0], [0.0, 0.0, 0.0]], ids=str
 )
 def test_multinomial_rejects_what_is_no_distribution(row):
-    with pytest.raises(RuntimeError, match="probability tensor"):
-        torch.multinomial(torch.tensor([[1.0, 2.0, 3.0], row]).to(NATIVE), 1)
+    for options in [(1,), (2, True)]:
+        drawn = torch.multinomial(torch.tensor([[1.0, 2.0, 3.0], row]).to(NATIVE), *options)
+        with pytest.raises(RuntimeError, match="probability tensor"):
+            drawn.cpu()
 
 
 def test_a_seed_gives_the_same_numbers_under_every_schedule():

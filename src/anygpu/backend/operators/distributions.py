@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from anygpu.backend.library import aten
-from anygpu.backend.operators.checks import required
+from anygpu.backend.operators.checks import checked, required
 from anygpu.backend.operators.functions import is_not_negative
 from anygpu.backend.operators.own_operators import widened
 from anygpu.backend.operators.special.gamma import log_poisson
@@ -162,10 +162,17 @@ def _dirichlet(concentration: Tensor, generator: Any = None) -> Tensor:
     return (gammas / gammas.sum(-1, keepdim=True)).clamp(limits.tiny, 1 - limits.eps / 2).to(concentration.dtype)
 
 
+_NO_DISTRIBUTION = (
+    "invalid multinomial distribution: probability tensor contains either `inf`, `nan` or element < 0, "
+    "or a row of zeros"
+)
+
+
 @decomposes(aten.multinomial)
 def _multinomial(weights: Tensor, count: int, replacement: bool = False, **_: Any) -> Tensor:
     require(weights.ndim in (1, 2) and weights.is_floating_point() and count > 0 and 0 < weights.size(-1) <= 1 << 24)
     wide = widened(weights)
+    wide = checked(wide, (wide >= 0) & (wide < torch.inf) & (wide.amax(-1, keepdim=True) > 0), _NO_DISTRIBUTION)
     if replacement and count > 1:
         # Sums in blocks can step by a rounding error where a weight is zero. A running maximum of the others cannot.
         bounds = torch.where(wide > 0, wide.cumsum(-1), 0).cummax(-1).values

@@ -129,18 +129,6 @@ for _op in (aten.quantile.default, aten.nanquantile.default):
     kernel(_op, keys=(KEY, "Autograd" + KEY))(functools.partial(_quantile, composite(_op)))
 
 
-@kernel(aten.multinomial.default)
-def _multinomial(weights: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-    """Samples, and then waits to check the weights, so that sampling from a model that has diverged is an error."""
-    samples = eager.run(aten.multinomial.default, weights, *args, **kwargs)
-    if not ((weights >= 0) & (weights < torch.inf) & (weights.amax(-1, keepdim=True) > 0)).all():
-        raise RuntimeError(
-            "invalid multinomial distribution: probability tensor contains either `inf`, `nan` or element < 0, "
-            "or a row of zeros"
-        )
-    return samples
-
-
 @kernel(aten._nested_tensor_from_mask_left_aligned.default)
 def _is_left_aligned(tensor: torch.Tensor, mask: torch.Tensor) -> bool:
     """Whether padding comes only at the rows' ends. `nn.TransformerEncoder` asks before it looks at the device."""
