@@ -10,6 +10,10 @@ from support import MINIMAL, NATIVE, assert_matches_cpu, results
 from torch.nn import functional
 
 from anygpu.backend.operators.matmul import spectral_convolution
+from anygpu.compiler.graph import Graph
+from anygpu.families.fourier.build import transform
+from anygpu.lang.capabilities import Capabilities
+from anygpu.lang.dtypes import float32, float64
 
 slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
 
@@ -45,6 +49,21 @@ def test_the_error_is_within_twice_the_cpus(device, name, shape, options):
     ours, theirs = (getattr(torch.fft, name)(x.to(each), **options) for each in (device, "cpu"))
     assert (ours.dtype, ours.shape, ours.stride()) == (theirs.dtype, theirs.shape, theirs.stride())
     assert np.linalg.norm(ours.cpu().numpy() - exact) <= 2 * np.linalg.norm(theirs.numpy() - exact)
+
+
+@pytest.mark.parametrize(
+    ("stack_kib", "vector_bytes", "dtype"),
+    [(384, 16, float32), (384, 32, float32), (384, 64, float64), (1536, 16, float64)],
+)
+def test_the_hungriest_kernel_fits_in_a_cpus_stack(stack_kib, vector_bytes, dtype):
+    """Windows and macOS have the small stacks. Printing a kernel raises if its arrays exceed one."""
+    limits = {"vector_bytes": vector_bytes, "private_bytes": stack_kib << 10}
+    graph = Graph(Capabilities(compute_units=2, parallel_groups=False, float64=True, **limits))
+    assert transform(
+        graph.empty((5, 1024), dtype), graph.empty((5, 513, 2), dtype), 1, "from real", forward=True, scale=1
+    )
+    (step,) = graph.steps
+    assert "fourier_in_parts" in step.call.source(graph.capabilities)
 
 
 @slow

@@ -65,8 +65,11 @@ def cpu_stages(length: int) -> list[tuple[int, int]]:
 def room(dtype: DType, capabilities: Capabilities) -> int:
     """The elements that one workgroup of a GPU, or one lane of a CPU, can hold."""
     if not capabilities.parallel_groups:
-        element_bytes = 2 * dtype.size * cpu_lanes(4, dtype, capabilities)
-        return min(_CACHE_BYTES, capabilities.private_bytes // 2) // element_bytes
+        lanes = cpu_lanes(4, dtype, capabilities)
+        element_bytes = 2 * dtype.size * lanes
+        # The stack also holds each element's twiddles, two roots and place. The tables run a vector past the line.
+        on_stack = capabilities.private_bytes // (2 * element_bytes + 4 * dtype.size + 4) - lanes
+        return min(_CACHE_BYTES // element_bytes, 1 << on_stack.bit_length() - 1)
     register_bytes = min(capabilities.group_size, 512) * (128 if capabilities.few_registers else 256)
     # Padding takes an eighth of local memory at most.
     return min(register_bytes // 2, capabilities.local_bytes * 7 // 8) // dtype.size
@@ -95,7 +98,7 @@ def first_factor(shape: Shape, capabilities: Capabilities) -> int:
         whole = length
     elif lines < 4:
         # As many short lines, they fill the lanes.
-        whole = 1024
+        whole = min(whole, 1024)
     if length <= whole:
         return length
     launches = next(count for count in itertools.count(2) if part**count >= length)
