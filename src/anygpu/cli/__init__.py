@@ -21,7 +21,8 @@ from anygpu.cli.tune import tune
 class _Commands(TyperGroup):
     def main(self, *arguments: Any, **options: Any) -> Any:
         """On Windows, typer expands `*`, `~` and variables as a Unix shell would. `run` must pass them on as typed."""
-        return super().main(*arguments, **options | {"windows_expand_args": sys.argv[1:2] != ["run"]})
+        options["windows_expand_args"] = sys.argv[1:2] != ["run"]
+        return super().main(*arguments, **options)
 
 
 app = typer.Typer(cls=_Commands, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
