@@ -17,7 +17,7 @@ KEY = "PrivateUse1"
 aten: Any = torch.ops.aten
 Function = TypeVar("Function", bound=Callable[..., Any])
 #: By the name that PyTorch knows before ours. It formats a device's `type` anew each time, which is slow.
-_DEVICES = frozenset(torch.device("privateuseone", index) for index in (None, *range(128)))
+_DEVICES = frozenset(torch.device("privateuseone", index) for index in range(128)) | {torch.device("privateuseone")}
 
 #: Kernels written by hand, by operator and dispatch key. They win over generated ones.
 KERNELS: dict[tuple[Operator, str], Callable[..., Any]] = {}

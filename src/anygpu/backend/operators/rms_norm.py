@@ -51,9 +51,9 @@ class RmsNorm(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor | None) -> tuple[Tensor | None, ...]:
         if upstream is None:
             return None, None, None, None
-        wanted = list(wanted_gradients(ctx)[:2])
+        (x, weight), (rank, eps), wanted = ctx.saved_tensors, ctx.numbers, list(wanted_gradients(ctx)[:2])
         backward = _fused_backward if dispatcher.is_plain_gradient(upstream) else _rms_norm_backward
-        found = backward(upstream, *ctx.saved_tensors, *ctx.numbers, wanted)
+        found = backward(upstream, x, weight, rank, eps, wanted)
         return found[0] if wanted[0] else None, found[-1] if wanted[1] else None, None, None
 
 

@@ -73,6 +73,7 @@ def arguments(op: Operator) -> list[Argument]:
     ]
 
 
+@functools.cache
 def result_count(op: Operator) -> int:
     return len(op._schema.returns)
 
@@ -186,7 +187,7 @@ def is_plain_gradient(gradient: torch.Tensor) -> bool:
 
 def plain_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """The function's `apply`, without the Python that prepares it for `torch.func`."""
-    return super(torch.autograd.Function, function).apply
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def will_run(node: Any) -> bool:

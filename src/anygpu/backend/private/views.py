@@ -35,4 +35,4 @@ def share_cpu_kernel(op: Operator, key: str) -> None:
     offset = ctypes.string_at(operator, _SEARCHED_BYTES).find(bytes(ours))
     if offset >= 0:
         entry = _Kernel.from_address(operator + offset)
-        entry[:], theirs[:] = theirs[:], entry[:]
+        entry[:], theirs[:] = [*theirs], [*entry]

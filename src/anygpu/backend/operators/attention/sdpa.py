@@ -126,7 +126,7 @@ def _attention(
         # Heads that share their keys become the rows of one block, which reads those once.
         operands[0] = operands[0].reshape(count, key_heads, heads // key_heads, size)
     if not is_fused:
-        output = short.attend(*operands, mask, is_causal, scale, is_trained=is_trained)
+        output = short.attend(operands, mask, is_causal, scale, is_trained=is_trained)
     elif is_plain:
         output = fused.attend(*operands, mask, seed, dropout, is_causal, scale, is_trained=is_trained)
     else:

@@ -6,6 +6,7 @@ The operands have four dimensions. As in PyTorch's composite, half precision is 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -80,7 +81,7 @@ _fused_backward = fused(_short_attention_backward)
 class ShortAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *options: Any) -> Tensor:
-        output, weights = _short_attention(query, key, value, mask, *options, True)
+        output, weights = _short_attention(query, key, value, mask, options[0], options[1], True)
         ctx.save_for_backward(query, key, value, mask, weights)
         ctx.set_materialize_grads(False)
         ctx.options = options
@@ -102,6 +103,10 @@ class ShortAttention(torch.autograd.Function):
 _record = whole.recorder(ShortAttention)
 
 
-def attend(*arguments: Any, is_trained: bool) -> Tensor:
-    """Takes the query, key, value, mask, `is_causal` and scale."""
-    return _record(*arguments) if is_trained else _short_attention(*arguments, False)[0]
+def attend(
+    operands: Sequence[Tensor], mask: Tensor | None, is_causal: bool, scale: float, *, is_trained: bool
+) -> Tensor:
+    query, key, value = operands
+    if is_trained:
+        return _record(query, key, value, mask, is_causal, scale)
+    return _short_attention(query, key, value, mask, is_causal, scale, False)[0]

@@ -229,7 +229,8 @@ def _matmul(dtype: torch.dtype | None, a: Tensor, b: Tensor) -> Tensor | None:
 def _convolution(
     rank: int, dtype: torch.dtype, x: Tensor, weight: Tensor, bias: Tensor | None = None, *given: Any
 ) -> Tensor | None:
-    *lists, groups = *given, *([1] * rank, [0] * rank, [1] * rank, 1)[len(given) :]
+    defaults: list[Any] = [[1] * rank, [0] * rank, [1] * rank, 1]
+    *lists, groups = list(given) + defaults[len(given) :]
     if not x.ndim == weight.ndim == rank + 2 or any(len(each) != rank for each in lists):
         return None
     return _served(_CONVOLUTION, dtype, x, weight, bias, [groups, *lists[0], *lists[1], *lists[2]])
