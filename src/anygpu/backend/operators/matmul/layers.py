@@ -39,12 +39,13 @@ class _Kind:
         *,
         keeps_both: bool = False,
     ) -> None:
-        def forward(
-            a: Tensor, b: Tensor, bias: Tensor | None, options: list[int] | None, dtype: torch.dtype | None
+        def forward(a: Tensor, b: Tensor, bias: Tensor | None, options: list[int] | None) -> Tensor:
+            return product(a, b, bias, options)
+
+        def with_casts(
+            a: Tensor, b: Tensor, bias: Tensor | None, options: list[int] | None, dtype: torch.dtype
         ) -> list[Tensor]:
             """The result, and then each operand that had to be cast."""
-            if dtype is None:
-                return [product(a, b, bias, options)]
             left, right = (each if each.dtype == dtype else stored(each.to(dtype)) for each in (a, b))
             casts = [cast for cast, operand in ((left, a), (right, b)) if cast is not operand]
             return [product(left, right, None if bias is None else bias.to(dtype), options), *casts]
@@ -63,8 +64,9 @@ class _Kind:
             found = gradients(upstream, a, b, options, [dtype is not None for dtype in dtypes])
             return [each.to(dtype) for each, dtype in zip(found, dtypes, strict=True) if each is not None]
 
-        forward.__name__, backward.__name__ = name, f"{name}_backward"
-        self.forward, self.backward, self.backward_in_parts = fused(forward), fused(backward), backward
+        forward.__name__, with_casts.__name__, backward.__name__ = name, f"{name}_with_casts", f"{name}_backward"
+        self.forward, self.with_casts = fused(forward), fused(with_casts)
+        self.backward, self.backward_in_parts = fused(backward), backward
         #: Whether an operand's gradient needs that operand too, and not only the other.
         self.keeps_both = keeps_both
 
@@ -137,16 +139,16 @@ class Product(torch.autograd.Function):
         dtypes = a.dtype, b.dtype, None if bias is None else bias.dtype
         ctx.call = kind, options, dtype, dtypes
         if dtype is None:
-            results = kind.forward(a, b, bias, options, None)
+            results = [kind.forward(a, b, bias, options)]
         elif dtypes[1] is dtype:
-            results = kind.forward(a, b, bias, options, dtype)
+            results = kind.with_casts(a, b, bias, options, dtype)
         elif (known := autocast.weights.detached(b, dtype)) is None:
-            results = kind.forward(a, b, bias, options, dtype)
+            results = kind.with_casts(a, b, bias, options, dtype)
             autocast.weights.keep_detached(b, results[-1])
             b = results[-1]
         else:
             b = known.detach()
-            results = [*kind.forward(a, b, bias, options, dtype), b]
+            results = [*kind.with_casts(a, b, bias, options, dtype), b]
         if dtype is not None and dtypes[0] is not dtype:
             a = results[1]
         needs = ctx.needs_input_grad
@@ -192,7 +194,7 @@ def _served(
         return None
     if _is_trained(a, b, bias):
         return _record(a, b, bias, kind, options, None)[0]
-    return kind.forward(a, b, bias, options, None)[0]
+    return kind.forward(a, b, bias, options)
 
 
 def _by_matrix(kind: _Kind, dtype: torch.dtype | None, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor | None:
@@ -211,7 +213,7 @@ def _linear(dtype: torch.dtype | None, x: Tensor, weight: Tensor, bias: Tensor |
     return _by_matrix(_LINEAR, dtype, x, weight, bias)
 
 
-_plain_addmm = eager.kernel_for(aten.addmm.default)
+_plain_mm, _plain_addmm = eager.kernel_for(aten.mm.default), eager.kernel_for(aten.addmm.default)
 
 
 def _addmm(dtype: torch.dtype | None, bias: Tensor, a: Tensor, b: Tensor, **factors: Any) -> Tensor | None:
@@ -221,6 +223,8 @@ def _addmm(dtype: torch.dtype | None, bias: Tensor, a: Tensor, b: Tensor, **fact
 
 
 def _matmul(dtype: torch.dtype | None, a: Tensor, b: Tensor) -> Tensor | None:
+    if dtype is None and a.ndim == 2 == b.ndim and not _is_trained(a, b):
+        return _plain_mm(a, b)
     if b.ndim <= 2:
         return _by_matrix(_MATRIX, dtype, a, b, None)
     return _served(_BATCHED, dtype, a, b, None) if a.shape[:-2] == b.shape[:-2] else None
