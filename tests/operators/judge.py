@@ -112,15 +112,23 @@ class _Trial:
             return
         raise AssertionError(f"does not raise '{expected.error_regex}'")
 
-    def can_be_judged(self, error):
+    def can_be_judged(self, error, device):
         """A few of PyTorch's samples fail on the CPU too, or raise their error only on CUDA."""
         if any(rule.skip for rule in self.rules):
             return False
+        if not _can_hold(device, tensors_of(self.sample)):
+            return False
         try:
-            self.observe(self.sample, "cpu")
+            expected = self.observe(self.sample, "cpu")
         except Exception as raised:
             return bool(error and isinstance(raised, error.error_type) and re.search(error.error_regex, str(raised)))
-        return error is None
+        return error is None and _can_hold(device, expected)
+
+
+def _can_hold(device, values):
+    """A device without float64 rightly refuses a sample that has it as an input or as a result."""
+    is_wide = any(torch.is_tensor(each) and each.dtype in (torch.float64, torch.complex128) for each in values)
+    return not is_wide or torch.anygpu.get_device_properties(device).has_float64
 
 
 def _is_refusal(error):
@@ -156,7 +164,7 @@ def judge(op, case, device, cap, verbose):
     for number in spread(len(samples), None if case.check == "errors" else cap):
         sample, error = samples[number]
         trial = _Trial(op, case, sample, [rule for rule in rules if not rule.where or rule.where(sample)])
-        if not trial.can_be_judged(error):
+        if not trial.can_be_judged(error, device):
             continue
         judged += 1
         check = functools.partial(trial.check_error, expected=error) if error else trial.check_values

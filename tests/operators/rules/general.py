@@ -73,6 +73,11 @@ RULES = [
         falls_back=True,
     ),
     Rule("logcumsumexp", "running totals have no kernel for complex logarithms", dtypes="complex64", falls_back=True),
+    Rule(
+        "nn.functional.interpolate.inter-area",
+        "this mode, which imitates OpenCV, has no kernel; PyTorch too has one only for the CPU",
+        falls_back=True,
+    ),
     Rule("matrix_exp", "the CPU's results are NaN", dtypes="float16", skip=True),
     Rule("chalf", _COMPLEX_HALF, falls_back=True),
     Rule("complex view_as_complex", _COMPLEX_HALF, dtypes="float16", falls_back=True),

@@ -55,7 +55,7 @@ def _grid_taps(x: Tensor, grid: Tensor, settings: list[int]) -> tuple[Tensor, Te
 
 def _require_valid(rank: int, x: Tensor, grid: Tensor, mode: int, padding: int) -> None:
     require(x.ndim == grid.ndim == rank + 2 and len(x) == len(grid) and grid.size(-1) == rank and all(x.shape[2:]))
-    require(x.is_floating_point() and x.dtype == grid.dtype and mode in range(5 - rank) and padding in range(3))
+    require(x.is_floating_point() and x.dtype == grid.dtype and mode in range(3) and padding in range(3))
 
 
 def _forward(rank: int, x: Tensor, grid: Tensor, mode: int, padding: int, aligns_corners: bool) -> Tensor:
