@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import torch
@@ -10,10 +9,8 @@ import torch
 from anygpu.backend.library import aten
 from anygpu.backend.operators import functions
 from anygpu.backend.operators.table import Call, Operand, lowers, require
-from anygpu.compiler.graph import EXPENSIVE, Node
-from anygpu.compiler.instructions import index_type
-from anygpu.lang.dtypes import Number, bool_, float64, int64
-from anygpu.lang.values import Value, multiply_add, where
+from anygpu.compiler.graph import Node
+from anygpu.lang.dtypes import Number, float64, int64
 
 prims: Any = torch.ops.prims
 
@@ -46,34 +43,6 @@ def _arange(call: Call, *bounds: Number, **kwargs: Any) -> Node:
         dtype = float64 if call.graph.capabilities.float64 else call.dtype.computed_as
     numbers = call.graph.element_numbers(call.shape, dtype)
     return call.graph.map(functions.scaled_sum, dtype, call.node(start, dtype), numbers, call.node(step, dtype))
-
-
-def _from_the_nearer_end(number: Value, last: Value, start: Value, end: Value, step: Value) -> Value:
-    is_early = number < (last + 1) >> 1
-    return multiply_add(step, where(is_early, number, number - last).to(step.dtype), where(is_early, start, end))
-
-
-def _spaced_exactly(number: Value, last: Value, start: Value, step: Value, remainder: Value) -> Value:
-    """An evenly spaced integer, rounded towards zero. Each step is longer than `step` by `remainder / last`."""
-    below = functions.scaled_sum(start, number, step) + number * remainder // last
-    return below + ((below < 0) & (number * remainder % last).differs(0)).to(int64)
-
-
-@lowers(aten.linspace.default)
-def _linspace(call: Call, start: Number, end: Number, count: int, **kwargs: Any) -> Node:
-    """Evenly spaced numbers. Integers are spaced in float64, as on the CPU, or exactly where the device lacks that."""
-    graph, last = call.graph, count - 1
-    require(call.dtype.is_float or (call.dtype is not bool_ and math.isfinite(start + end)))
-    start, end = map(call.dtype.convert, (start, end))
-    if count <= 1:
-        return _filled(call, start)
-    if not (call.dtype.is_float or graph.capabilities.float64):
-        whole = (call.node(each, int64) for each in (last, start, *divmod(end - start, last)))
-        return graph.map(_spaced_exactly, int64, graph.element_numbers(call.shape), *whole, cost=EXPENSIVE)
-    dtype = call.dtype.computed_as if call.dtype.is_float else float64
-    numbers = graph.element_numbers(call.shape, index_type(count))
-    line = (call.node(each, dtype) for each in (start, end, (end - start) / last))
-    return graph.map(_from_the_nearer_end, dtype, numbers, call.node(last, numbers.dtype), *line)
 
 
 @lowers(*COPIES)

@@ -14,7 +14,7 @@ from anygpu.backend.library import KERNELS, KEY, aten, kernel
 from anygpu.backend.operators.checks import checked
 from anygpu.backend.operators.own_operators import fused
 from anygpu.backend.operators.scans import running_count, unravelled
-from anygpu.backend.private.dispatcher import Operator, composite
+from anygpu.backend.private.dispatcher import Operator
 
 Indices = list[torch.Tensor | None]
 #: `nonzero` takes four bytes for each element that it ranks at once.
@@ -117,16 +117,6 @@ def _assert(condition: torch.Tensor, message: str = "Expected Tensor with single
         raise RuntimeError("Boolean value of Tensor with no values, or with more than one value, is ambiguous")
     holds = condition.bool()
     checked(holds, holds, message)
-
-
-def _quantile(usual: Any, x: torch.Tensor, shares: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-    """PyTorch's quantile with the shares checked, which it does itself only on the CPU."""
-    aten._assert_async.msg(((shares >= 0) & (shares <= 1)).all(), "quantile() q values must be in the range [0, 1]")
-    return usual(x, shares, *args, **kwargs)
-
-
-for _op in (aten.quantile.default, aten.nanquantile.default):
-    kernel(_op, keys=(KEY, "Autograd" + KEY))(functools.partial(_quantile, composite(_op)))
 
 
 @kernel(aten._nested_tensor_from_mask_left_aligned.default)

@@ -18,9 +18,9 @@ from anygpu.compiler.expressions import Combine, baked
 from anygpu.compiler.graph import EXPENSIVE, Node
 from anygpu.lang import values
 from anygpu.lang.control import Variable, when
-from anygpu.lang.dtypes import DType, float64, int32, int64, uint64
+from anygpu.lang.dtypes import DType, float32, float64, int32, int64, uint32, uint64
 from anygpu.lang.jumps import escapable, forever
-from anygpu.lang.values import Value, decode_half, encode_half, in_any_lane, where
+from anygpu.lang.values import Value, decode_half, encode_half, in_any_lane, literal, where
 
 _XOR = Combine(operator.xor, lambda dtype: 0)
 
@@ -106,6 +106,19 @@ def _gcd(call: Call, x: Node, y: Node) -> Node:
     return apply(call, _greatest_divisor, x, y, cost=8 * EXPENSIVE)
 
 
+def _bits_as_float64(x: Value) -> Value:
+    """The bits that a float32 would have as a float64, which the device may lack."""
+    bits = x.view(uint32)
+    magnitude = bits & 0x7FFFFFFF
+    # A subnormal number's bits count multiples of 2⁻¹⁴⁹, and that count is a normal number.
+    is_subnormal = magnitude < 1 << 23
+    normal = where(is_subnormal, magnitude.to(float32).view(uint32), magnitude)
+    offset = where(is_subnormal, literal(1023 - 127 - 149, uint32), literal(1023 - 127, uint32))
+    offset = where(magnitude >= 0xFF << 23, 2047 - 255, where(magnitude.equals(0), 0, offset))
+    quieted = where(magnitude > 0xFF << 23, normal | 1 << 22, normal)
+    return ((bits >> 31).to(uint64) << 63) + (quieted.to(uint64) << 29) + (offset.to(uint64) << 52)
+
+
 def _hashed_bits(x: Value) -> Value:
     return x.to(float64 if x.dtype.is_float else int64).view(uint64)
 
@@ -114,4 +127,8 @@ def _hashed_bits(x: Value) -> Value:
 def _hash(call: Call, x: Node, dim: Sequence[int] = (), keepdim: bool = False, mode: int = 0) -> Node:
     require(mode == 0)
     dims = [each % x.rank for each in dim] if dim and x.rank else range(x.rank)
-    return call.graph.reduce(_XOR, call.graph.map(_hashed_bits, uint64, x), dims, keepdim=keepdim)
+    if x.dtype.is_float and not call.graph.capabilities.float64:
+        bits = call.graph.map(_bits_as_float64, uint64, call.node(x, float32))
+    else:
+        bits = call.graph.map(_hashed_bits, uint64, x)
+    return call.graph.reduce(_XOR, bits, dims, keepdim=keepdim)

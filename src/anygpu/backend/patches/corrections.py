@@ -10,6 +10,7 @@ import torch
 from torch.utils.dlpack import DLDeviceType
 
 from anygpu.backend.library import NAME, is_ours
+from anygpu.backend.operators.without_float64 import lacks_float64
 from anygpu.backend.patches.registry import FIRST_USE, replace, wrap
 
 
@@ -25,6 +26,15 @@ def _create_scale(create: Callable[..., None], scaler: Any, device: torch.device
     create(scaler, device)
     if device.type == NAME:
         scaler._scale.double = weakref.ref(scaler._scale)
+
+
+@wrap("torch", "batch_norm instance_norm", FIRST_USE)
+def _normalise_nothing(normalise: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
+    """Takes an empty batch on a device without float64, in which PyTorch would allocate its unused statistics."""
+    if not (args and isinstance(x := args[0], torch.Tensor) and not x.numel() and lacks_float64(x.device)):
+        return normalise(*args, **kwargs)
+    # The sums keep the weight and the bias in autograd's graph.
+    return x + sum(each.sum().to(x.dtype) for each in args[1:3] if each is not None)
 
 
 @wrap("torch.nn.LinearCrossEntropyOptions", "_adjust", FIRST_USE, optional=True)
