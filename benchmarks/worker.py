@@ -96,6 +96,8 @@ class Worker:
         return timing.seconds_each(self.case.run, self.engine.synchronize, runs)
 
     def runs_within(self, seconds: float) -> int:
+        if isinstance(self.engine, AnyGPU):
+            timing.settle(self.case.run, self.engine.synchronize)
         return timing.runs_within(self.case.run, self.engine.synchronize, seconds)
 
     def allocator_peak(self) -> int:

@@ -1,4 +1,4 @@
-"""Runs random programs on the device, eagerly and compiled, and prints each that differs from PyTorch's eager CPU.
+"""Runs random programs on the device, in each mode, and prints each that differs from PyTorch's eager CPU.
 
 The exit status is 1 if one differs or crashes.
 """
@@ -17,6 +17,7 @@ from pathlib import Path
 from .mutants import RULES, without
 
 VERDICTS = "same", "differs", "crash", "refused", "undefined"
+_MODES = "eager", "fused", "compiled"
 #: A program that needs more processor time than this, shrinking included, counts as a crash.
 _LIMIT_SECONDS = 600
 
@@ -30,7 +31,7 @@ def _options():
     parser.add_argument("--shrink", action="store_true", help="shrink and print every program that differs")
     parser.add_argument("--show", action="store_true", help="print the programs, and run nothing")
     parser.add_argument("--save", type=Path, metavar="FOLDER", help="write shrunk programs there, as SEED.py")
-    parser.add_argument("--modes", nargs="+", default=["eager", "compiled"], choices=["eager", "compiled"])
+    parser.add_argument("--modes", nargs="+", default=_MODES, choices=_MODES)
     parser.add_argument("--device", default="0", help="an entry of ANYGPU_DEVICES; 0@minimal has the GPU schedules")
     parser.add_argument("--without", choices=RULES, help="take this rule out, and stop at the first difference")
     options = parser.parse_args()

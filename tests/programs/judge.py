@@ -1,4 +1,4 @@
-"""Runs a program on a device, eagerly and compiled, and compares all that a user could see with the CPU's."""
+"""Runs a program on a device, eagerly, fused and compiled, and compares all that a user could see with the CPU's."""
 
 import itertools
 import re
@@ -8,10 +8,12 @@ import torch
 import torch._dynamo
 import torch._functorch.config
 
+from .deferral import fusing_at_once, undeferred
+from .disturbances import disturbed
 from .program import defined
 from .referee import Referee, Undefined, overlap
 
-MODES = "eager", "compiled"
+MODES = "eager", "fused", "compiled"
 
 
 class Difference(NamedTuple):
@@ -182,13 +184,32 @@ class Trial:
         return _dependence(draws)
 
 
+def _fused_difference(program, device):
+    """Fused at first sight and disturbed, a program must give the CPU's values, and the bits of its unfused run."""
+    trial, plain = Trial(program, device), Trial(program, device)
+    trial.function = defined(disturbed(program).source())["program"]
+    with fusing_at_once():
+        if difference := trial.difference():
+            return difference
+    for call in _calls(program, defined(program.source())):
+        seen = []
+        for way, function in ((fusing_at_once, trial.function), (undeferred, plain.function)):
+            torch.manual_seed(0)
+            with way():
+                seen.append(_observe(call, function, device))
+        if difference := _compare(*seen, tolerance=0):
+            return difference._replace(detail=f"beside the unfused run, {difference.detail}")
+    return None
+
+
 def judge(program, device, modes=MODES):
     for mode in modes:
         try:
-            difference = Trial(program, device, "anygpu" if mode == "compiled" else None).difference()
+            trial = Trial(program, device, "anygpu" if mode == "compiled" else None)
+            difference = _fused_difference(program, device) if mode == "fused" else trial.difference()
         except Undefined:
             return Outcome("undefined")
-        if difference and mode == "eager":
+        if difference and mode != "compiled":
             return Outcome("differs", mode, difference)
         if difference:
             return _beside_tracing(program, difference)

@@ -46,7 +46,7 @@ def test_the_embedded_compiler_keeps_quiet_and_loses_nobodys_output(vendors, tmp
         from anygpu.runtime.opencl import pocl
         description = discovery.describe(0)
         wide = "__kernel void wide(__global double16 *x) { x[0] = fabs(x[1]); }"
-        description.open_driver(description).compile(wide)
+        description.open_driver(description).compile(wide, optimises=True)
         with pocl.hiding_warning_counts(description.handle):
             os.write(2, b"from another thread")
     """

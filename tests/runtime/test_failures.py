@@ -90,7 +90,7 @@ def test_pytorch_sees_its_own_error_and_carries_on(on_launch):
     allocated = torch.anygpu.memory_allocated()
     on_launch += [CODES.MEM_OBJECT_ALLOCATION_FAILURE] * 2
     with pytest.raises(torch.OutOfMemoryError, match="out of memory"):
-        x + x
+        (x + x).cpu()
     assert torch.anygpu.memory_allocated() <= allocated
     assert (x + x).cpu().eq(2).all()
 

@@ -128,6 +128,7 @@ def test_a_kernel_that_is_refused_only_at_its_creation_is_named(fake, monkeypatc
 
 
 def test_brief_launches_reach_the_driver_together(fake):
+    fake._gates = True
     block, constants = upload(fake, [0]), []
     call = KernelCall(_add, (Buffer(block, int32), Parameter(3)), 1, 1)
     launch = Launch(fake.programs.kernels([call])[0], call, {block: -2}, constants, Work())

@@ -4,23 +4,26 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.autograd.graph import increment_version
 
 from anygpu.backend import aliasing, expanded, fallback, variants
+from anygpu.backend.deferring import queue
+from anygpu.backend.deferring.step import Step
 from anygpu.backend.device import devices, generators, storage
+from anygpu.backend.device.storage import SHARED
 from anygpu.backend.library import KERNELS, KEY, NAME, is_ours
-from anygpu.backend.operators.table import COMPLEX_DTYPES, DTYPES, PRECISION, dtype_of
+from anygpu.backend.operators.table import COMPLEX_DTYPES, DTYPES, PRECISION
 from anygpu.backend.outputs import call_and_store, resize
 from anygpu.backend.overlap import OverlapError, is_dense
 from anygpu.backend.private import dispatcher
 from anygpu.backend.private.dispatcher import Operator, tree_leaves, tree_map_only
+from anygpu.backend.stand_ins import as_reals, output_storages, stand_in
 from anygpu.backend.tensor_plan import Inputs, TensorPlan, planned
-from anygpu.backend.tracing import LateFloat, LoweringFailed, NeedsResize, Tracer
-from anygpu.compiler.expressions import Storage
-from anygpu.lang.complex_numbers import Complex
+from anygpu.backend.tracing import LoweringFailed, NeedsResize, Tracer
+from anygpu.compiler.steps import Handwritten
 from anygpu.lang.ir import KernelError
 
 #: Takes a call's args and kwargs, the values that `describe` gathered from them, and each tensor's storage number.
@@ -44,49 +47,8 @@ def device_of(op: Operator, args: Any, kwargs: dict[str, Any]) -> torch.device:
     return found[0]
 
 
-def _as_reals(tensor: torch.Tensor) -> torch.Tensor:
-    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
-
-
 def _is_plain(tensor: torch.Tensor) -> bool:
     return is_dense(tensor) and not (tensor.is_conj() or tensor.is_neg())
-
-
-def stand_in(tracer: Tracer, inputs: Inputs, value: Any, floats_are_late: bool = False) -> Any:
-    """Replaces tensors and late numbers by meta stand-ins, and adds them to `inputs` in the order of `describe`."""
-    if isinstance(value, list | tuple):
-        return [stand_in(tracer, inputs, entry, floats_are_late) for entry in value]
-    if type(value) is float and floats_are_late:
-        number = LateFloat(value)
-        number.late = inputs.add_number()
-        return number
-    if not isinstance(value, torch.Tensor):
-        return value
-    dtype = dtype_of(value.dtype.to_real() if value.dtype in COMPLEX_DTYPES else value.dtype)
-    meta = torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")
-    if value.is_cpu:
-        parts = [tracer.graph.constant(inputs.add_number(), dtype) for _ in range(1 + value.is_complex())]
-        tracer.bind(meta, Complex(*parts) if value.is_complex() else parts[0])
-        return meta
-    reals = _as_reals(meta)
-    tracer.bind(meta, tracer.graph.placed(inputs.add_tensor(value, dtype), reals.shape, reals.stride()))
-    return meta.conj() if value.is_conj() else meta
-
-
-def _output_storages(tracer: Tracer, outputs: list[torch.Tensor], taken: set[Storage]) -> list[Storage]:
-    """Give each output memory of its own. Earlier nodes go first, so that later ones can take their values."""
-    graph, storages = tracer.graph, {}
-    for position, tensor in sorted(enumerate(outputs), key=lambda item: tracer.base(item[1]).serial):
-        base, node = tracer.base(tensor), tracer.read(tensor)
-        is_whole = base.size == node.size and is_dense(tensor) and tensor.storage_offset() == 0
-        memory = graph.place(base).storage if is_whole else None
-        if memory is None or memory in taken or memory.length != node.size:
-            target = graph.empty(node.shape, node.dtype, tensor.stride())
-            graph.write(target, node, overwrites=False)
-            memory = graph.realize(target).storage
-        taken.add(memory)
-        storages[position] = memory
-    return [storages[position] for position in range(len(outputs))]
 
 
 def _result_builder(op: Operator, result: Any) -> Callable[[Any, Any, list[torch.Tensor]], Any] | None:
@@ -122,22 +84,44 @@ def _on_cpu(op: Operator, device: torch.device, obstacle: Exception) -> Routine:
     return lambda args, kwargs, *_: fallback.run_on_cpu(op, args, kwargs, device, reason)
 
 
-def _planned(op: Operator, tracer: Tracer, inputs: Inputs, result: Any, device: torch.device) -> Routine:
-    index = device.index
+class _Call(NamedTuple):
+    op: Operator
+    args: Any
+    kwargs: dict[str, Any]
+    floats_are_late: bool
+    #: Whether its kernels must be ready before its routine is.
+    waits: bool
+
+
+def _planned(call: _Call, tracer: Tracer, inputs: Inputs, result: Any, device: torch.device) -> Routine:
+    op, late, index = call.op, call.floats_are_late, device.index
     returns_arguments = variants.outputs(op) or variants.is_in_place(op)
     metas = [] if returns_arguments else [leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
     metas = [meta if _is_plain(meta) else tracer.call(torch.ops.aten.clone.default, meta) for meta in metas]
     blueprints = [storage.Blueprint(meta.shape, meta.stride(), meta.dtype, index) for meta in metas]
-    outputs = _output_storages(tracer, [*map(_as_reals, metas)], set(inputs.storages))
+    outputs = output_storages(tracer, [*map(as_reals, metas)], set(inputs.storages))
+    # Only the caller of one of our own kernels knows what can take its place, so that must hear of a failure.
+    waits = call.waits or (op.namespace == NAME and any(isinstance(each, Handwritten) for each in inputs.graph.steps))
     try:
-        plan = TensorPlan(inputs, dict(zip(outputs, blueprints, strict=True)), tracer.seeds)
+        plan = TensorPlan(inputs, dict(zip(outputs, blueprints, strict=True)), tracer.seeds, waits=waits)
     except TypeError as needs_float64:
         # On the way to a result of another dtype.
         return _on_cpu(op, device, needs_float64)
+    step = Step(op, call.args, call.kwargs, late, inputs, plan)
     written, draws, build_result = plan.written, bool(tracer.seeds), _result_builder(op, result)
     limited = [(inputs.starts[late], *limits, limits.admit) for late, limits in dict.fromkeys(tracer.limits)]
+    may_defer, create_outputs, defer = (
+        plan.byte_count <= plan.device.allocator.largest_block,
+        plan.create_outputs,
+        queue.add,
+    )
+    updates_list = aliasing.works_on_lists(op) and variants.is_in_place(op)
+    successors: list[Routine] = []
 
     def routine(args: Any, kwargs: Any, values: list[Any], numbers: list[int]) -> Any:
+        if step.has_failed:
+            successors[:] = successors or [routine_for(op, args, kwargs, late, waits=True)]
+            return successors[0](args, kwargs, values, numbers)
         for place, lowest, highest, admit in limited:
             if not lowest <= values[place] <= highest and not admit(values[place]):
                 return fallback.run_on_cpu(op, args, kwargs, device, f"with {values[place]}")
@@ -146,7 +130,11 @@ def _planned(op: Operator, tracer: Tracer, inputs: Inputs, result: Any, device: 
             shared = sum(map(targets.__contains__, numbers)) > len(targets)
             if shared and (instead := aliasing.safe_call(op, args, kwargs, written)):
                 return instead()
-        tensors = plan.run(values, numbers, generators.of_call(args, kwargs, index) if draws else None)
+        tensors = create_outputs(values, generators.of_call(args, kwargs, index) if draws else None)
+        if (SHARED and plan.overwrites_shared(numbers)) or not (
+            may_defer and defer(step, values, updates_list and args[0][0].requires_grad)
+        ):
+            step.launch_now(values, numbers)
         return build_result(args, kwargs, tensors) if build_result else (tensors or args)[0]
 
     return routine
@@ -168,7 +156,9 @@ def _in_parts(op: Operator) -> Routine | None:
     return parts and (lambda args, kwargs, *_: parts(*args, **kwargs))
 
 
-def routine_for(op: Operator, args: Any, kwargs: dict[str, Any], floats_are_late: bool) -> Routine:
+def routine_for(
+    op: Operator, args: Any, kwargs: dict[str, Any], floats_are_late: bool, *, waits: bool = False
+) -> Routine:
     # Lists may mix devices, and entries that have kernels with entries that have none.
     by_entry = _in_parts(op) if aliasing.works_on_lists(op) else None
     try:
@@ -187,15 +177,14 @@ def routine_for(op: Operator, args: Any, kwargs: dict[str, Any], floats_are_late
         # Such as `nonzero`, whose shape or errors depend on data.
         return lambda args, kwargs, *_: call_and_store(op, functional, device, args, kwargs)
     try:
-        trace = functools.partial(_traced, op, args, kwargs, floats_are_late, by_entry)
+        trace = functools.partial(_traced, _Call(op, args, kwargs, floats_are_late, waits), by_entry)
         return planned(device, op.overloadpacket.__name__, trace)
     except KernelError as beyond_the_device:
         return _on_cpu(op, device, beyond_the_device)
 
 
-def _traced(
-    op: Operator, args: Any, kwargs: dict[str, Any], floats_are_late: bool, by_entry: Routine | None, inputs: Inputs
-) -> Routine:
+def _traced(call: _Call, by_entry: Routine | None, inputs: Inputs) -> Routine:
+    op, args, kwargs, floats_are_late, _ = call
     tracer, device = Tracer(inputs.graph), torch.device(NAME, inputs.device_index)
     with dispatcher.plain_dispatch():
         try:
@@ -208,7 +197,7 @@ def _traced(
         except Exception as error:
             # Either the call is wrong, and the CPU will say how, or PyTorch's meta kernels cannot describe it.
             return by_entry or _on_cpu(op, device, error)
-        routine = _planned(op, tracer, inputs, result, device)
+        routine = _planned(call, tracer, inputs, result, device)
     if PRECISION not in tracer.graph.shared:
         return routine
     routines = {tracer.graph.shared[PRECISION]: routine}

@@ -2,7 +2,7 @@
 
 `describe` sorts a call's arguments into a key and the values of one run. For a new key, `planned` has the caller build
 a graph on the storages of an `Inputs`, and make a `TensorPlan` of it. No kernel reaches a tensor's memory but through
-`TensorPlan.run`.
+a `TensorPlan`.
 """
 
 from __future__ import annotations
@@ -14,15 +14,17 @@ from typing import Any
 
 import torch
 
+from anygpu.backend.deferring import queue
 from anygpu.backend.device import devices, generators, storage
 from anygpu.backend.device.storage import OFFSET_BITS, OFFSET_MASK, PLACES, SHARED, Blueprint, check_backed
 from anygpu.backend.library import NAME
 from anygpu.compiler.expressions import Storage
 from anygpu.compiler.graph import Graph
-from anygpu.compiler.plan import Plan
+from anygpu.compiler.plan import Plan, Progress
+from anygpu.compiler.scheduling import schedule
 from anygpu.families import first_use
 from anygpu.families.safeguards import SMALL_GROUP
-from anygpu.lang.arguments import Late
+from anygpu.lang.arguments import FAULT, Late
 from anygpu.lang.capabilities import Capabilities
 from anygpu.lang.dtypes import DType
 from anygpu.runtime.errors import Unsuitable
@@ -46,9 +48,9 @@ def describe(arguments: Iterable[Any], key: list[Any], values: list[Any], number
             if place is not None:
                 if place.needs_check:
                     check_backed(argument)
-                index, block = place.device_index, place.block
+                index = place.device_index
                 key += argument.shape, argument.stride(), argument.dtype, index, address & 15, argument.is_conj()
-                values += block.buffer, block.offset + (address & OFFSET_MASK)
+                values += place, address & OFFSET_MASK
                 numbers.append(number)
             elif argument.device.type == NAME:
                 # A tensor without elements has no address, and no kernel will take it.
@@ -89,7 +91,7 @@ class Inputs:
         self.starts: dict[Storage | Late, int] = {}
 
     def add[Entry: Storage | Late](self, entry: Entry) -> Entry:
-        # A storage has two values: the driver's buffer and an offset.
+        # A storage has two values: its place, and a byte offset in that.
         self.starts[entry] = len(self.starts) + len(self.storages)
         if isinstance(entry, Storage):
             self.storages.append(entry)
@@ -125,67 +127,110 @@ def planned[Result](device: devices.DeviceLike, origin: str, build: Callable[[In
 
 
 class TensorPlan:
-    """Runs a graph on tensors. Each run draws the `seeds` anew, and makes a tensor for each of the `outputs`."""
+    """Runs a graph on tensors. Each run draws the `seeds` anew, and makes a tensor for each of the `outputs`.
 
-    __slots__ = ("_blueprints", "_device_index", "_outputs", "_plan", "_run", "_seeds", "_starts", "written")
+    Unless it `waits`, one whose kernels must be compiled or proven is not ready until `prepare` is called.
+    """
 
     def __init__(
-        self, inputs: Inputs, outputs: Mapping[Storage, Blueprint] | None = None, seeds: Sequence[Late] = ()
+        self,
+        inputs: Inputs,
+        outputs: Mapping[Storage, Blueprint] | None = None,
+        seeds: Sequence[Late] = (),
+        *,
+        waits: bool = True,
     ) -> None:
-        self._device_index, self._seeds, self._outputs = inputs.device_index, seeds, outputs or {}
-        self._blueprints = list(self._outputs.values())
-        signature = [*inputs.starts, *seeds, *self._outputs]
-        bind = functools.partial(first_use.bind, inputs.graph.capabilities)
-        self._plan = Plan(inputs.graph, devices.opened(self._device_index), signature, bind)
-        self._run, self._starts = self._plan.run, [inputs.starts[memory] for memory in inputs.storages]
+        graph, outputs = inputs.graph, outputs or {}
+        self.device, self._device_index = devices.opened(inputs.device_index), inputs.device_index
+        self.seed_count, self.blueprints = len(seeds), [*outputs.values()]
+        first = len(inputs.starts) + len(inputs.storages) + len(seeds)
+        #: The positions among a run's values of its outputs' places, and of all places.
+        self.results = range(first, first + 2 * len(outputs), 2)
+        self.places = [*(inputs.starts[memory] for memory in inputs.storages), *self.results]
+        self._positions = dict(zip((*inputs.storages, *outputs), self.places, strict=True))
         #: The positions, among the tensors on the device, of those that it overwrites.
-        self.written = {at for at, memory in enumerate(inputs.storages) if inputs.graph.is_overwritten(memory)}
+        self.written = {at for at, memory in enumerate(inputs.storages) if graph.is_overwritten(memory)}
+        scheduled = schedule(graph, self._positions)
+        handles = {buffer.handle for call, _ in scheduled for buffer in call.buffers}
+        allocated = (each for each in handles.difference(inputs.storages) if isinstance(each, Storage))
+        self.byte_count = sum(memory.length * memory.dtype.size for memory in allocated)
+        self.reports_faults = FAULT in handles
+        bind = functools.partial(first_use.bind, graph.capabilities)
+        self._make_plan: Any = functools.partial(Plan, scheduled, self.device, [*inputs.starts, *seeds, *outputs], bind)
+        self.is_ready = False
+        if waits or first_use.is_at_hand(graph.capabilities, self.device, scheduled):
+            self.prepare()
+
+    def prepare(self) -> None:
+        """Raises KernelError if the device cannot run it."""
+        if make_plan := self._make_plan:
+            self._plan = make_plan()
+            self._run, self.is_ready, self._make_plan = self._plan.run, True, None
+
+    def create_outputs(self, values: list[Any], generator: torch.Generator | None = None) -> list[torch.Tensor]:
+        """Completes what `describe` gathered: appends the seeds, and the outputs' places."""
+        if self.seed_count:
+            generator = generator or generators.default(self._device_index)
+            values += [generators.next_seed(generator) for _ in range(self.seed_count)]
+        return [blueprint.create(values) for blueprint in self.blueprints]
 
     def run(
-        self,
-        values: list[Any],
-        numbers: list[int],
-        generator: torch.Generator | None = None,
-        retire: Callable[[Storage], object] | None = None,
+        self, values: list[Any], numbers: list[int], retire: Callable[[Storage], object] | None = None
     ) -> list[torch.Tensor]:
-        """Takes what `describe` gathered, and returns the outputs. It appends the seeds and the outputs to `values`.
+        """Takes what `describe` gathered, launches at once, and returns the outputs.
 
-        With `retire`, outputs get their memory as late as they can, and it hears of each input after its last use.
+        `retire` hears of each input after its last use. That input then leaves `values`, so that it can be freed.
         """
-        if SHARED and self.written:
-            self._unshare(values, numbers)
-        if self._seeds:
-            generator = generator or generators.default(self._device_index)
-            values += [generators.next_seed(generator) for _ in self._seeds]
-        if retire:
-            return self._run_in_stages(values, retire)
-        outputs = []
-        for blueprint in self._blueprints:
-            outputs.append(blueprint.create(values))
-        self._run(values)
+        values = values if retire else values.copy()
+        outputs = self.create_outputs(values)
+        self.launch_now(values, numbers, retire)
         return outputs
 
-    def _unshare(self, values: list[Any], numbers: list[int]) -> None:
-        """Parts the inputs that it overwrites from their snapshots. Other inputs may be such snapshots, and move."""
-        shared = [numbers[position] for position in self.written if numbers[position] in SHARED]
-        if not shared:
+    def overwrites_shared(self, numbers: list[int]) -> bool:
+        return any(numbers[position] in SHARED for position in self.written)
+
+    def launch_now(
+        self, values: list[Any], numbers: list[int], retire: Callable[[Storage], object] | None = None
+    ) -> None:
+        queue.flush()
+        if SHARED and self.overwrites_shared(numbers):
+            for position in self.written:
+                storage.unshare(numbers[position])
+            # Other inputs may be snapshots of those, and have moved.
+            for at, number in zip(self.places, numbers, strict=False):
+                values[at] = _find_place(number)
+        self.launch(values, None, retire)
+
+    def launch(
+        self, values: list[Any], progress: Progress | None, retire: Callable[[Storage], object] | None = None
+    ) -> None:
+        """With `progress`, a launch that ran out of memory can be called again, and goes on where it stopped."""
+        if self._plan.has_stages:
+            self._launch_in_stages(values, progress, retire)
             return
-        before = [*map(_find_place, numbers)]
-        for number in shared:
-            storage.unshare(number)
-        for at, old, new in zip(self._starts, before, map(_find_place, numbers), strict=False):
-            if old and new and new is not old:
-                values[at], values[at + 1] = new.block.buffer, values[at + 1] - old.block.offset + new.block.offset
+        frame = values.copy()
+        for at in self.places:
+            if (place := frame[at]) is not None:
+                block = place.block or place.memory()
+                frame[at] = block.buffer
+                frame[at + 1] += block.offset
+        self._run(frame)
 
-    def _run_in_stages(self, values: list[Any], retire: Callable[[Storage], object]) -> list[torch.Tensor]:
-        made: dict[Storage, torch.Tensor] = {}
+    def _launch_in_stages(
+        self, values: list[Any], progress: Progress | None, retire: Callable[[Storage], object] | None
+    ) -> None:
+        """Outputs get their memory as late as they can, and places are let go as early."""
+        positions, frame = self._positions, values.copy()
+        for at in self.places:
+            frame[at] = None
 
-        def provide(memory: Storage) -> list[Any]:
-            place: list[Any] = []
-            made[memory] = self._outputs[memory].create(place)
-            return place
+        def provide(memory: Storage) -> tuple[Any, int]:
+            block = values[positions[memory]].memory()
+            return block.buffer, block.offset + values[positions[memory] + 1]
 
-        values += [None, 0] * len(self._outputs)
-        self._plan.run_in_stages(values, provide, retire)
-        # No kernel touches a tensor without elements.
-        return [made[memory] if memory in made else each.create([]) for memory, each in self._outputs.items()]
+        def let_go(memory: Storage) -> None:
+            values[positions[memory]] = None
+            if retire:
+                retire(memory)
+
+        self._plan.run_in_stages(frame, provide, let_go, progress)

@@ -21,6 +21,12 @@ def seconds_each(run: Action, synchronize: Action, runs: int = 1) -> float:
     return (time.perf_counter() - start) / runs
 
 
+def settle(run: Action, synchronize: Action) -> None:
+    """For anygpu's eager mode, which compiles fused kernels as late as in the fifth run. The first has been."""
+    for _ in range(4):
+        seconds_each(run, synchronize)
+
+
 def runs_within(run: Action, synchronize: Action, seconds: float) -> int:
     """How many runs fill `seconds`. Finding out warms the work up."""
     runs = 1

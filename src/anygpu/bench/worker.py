@@ -106,6 +106,8 @@ class Worker:
         traces = self._settings.compile or self._device.device.type == "xla"
         second_step_seconds = timing.seconds_each(step, synchronize) if traces else 0.0
         start = time.perf_counter()
+        if self._device.device.type == "anygpu" and not traces:
+            timing.settle(step, synchronize)
         runs = timing.runs_within(step, synchronize, effort.round_seconds)
         if runs > 1:
             runs = math.ceil(effort.round_seconds / timing.seconds_each(step, synchronize, runs))

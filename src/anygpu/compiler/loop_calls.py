@@ -6,15 +6,16 @@ import copy
 import functools
 import itertools
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Container, Hashable, Sequence
 
 from anygpu.compiler import loop_kernel, loop_settings
 from anygpu.compiler.effects import carried
 from anygpu.compiler.expressions import Storage
 from anygpu.compiler.fusion import Fused
-from anygpu.compiler.index import Var, coalesce, volume
+from anygpu.compiler.index import Var, coalesce, row_major, volume
 from anygpu.compiler.instructions import Flattener, index_type
 from anygpu.compiler.loop_kernel import Pass, Program, Space, Teams
+from anygpu.compiler.steps import Loop
 from anygpu.lang.arguments import Divisor, Parameter, replace_leaves
 from anygpu.lang.capabilities import Capabilities
 from anygpu.lang.kernel import KernelCall
@@ -48,8 +49,13 @@ def _flatten(
     return flattener, passes
 
 
-def loop_call(kernel: Fused, kept: Container[Storage], capabilities: Capabilities) -> KernelCall:
-    """The call that runs a kernel of fused loops. Only stores to `kept` storages reach memory."""
+def loop_call(
+    kernel: Fused, kept: Container[Storage], capabilities: Capabilities, orders: dict[Loop, Hashable] | None = None
+) -> KernelCall:
+    """The call that runs a kernel of fused loops. Only stores to `kept` storages reach memory.
+
+    `orders` gets, for each reduction, all that decides the order in which it takes its elements.
+    """
     leader, on_gpu = kernel.leader, capabilities.parallel_groups
     flattener, passes = _flatten(kernel, kept)
     forms = flattener.forms
@@ -83,6 +89,7 @@ def loop_call(kernel: Fused, kept: Container[Storage], capabilities: Capabilitie
         )
 
     row_units, teams, group_size = math.prod(units(row_loops)), None, loop_settings.group_size(capabilities)
+    bits = 0
     split_share = {
         columns: loop_settings.split_share(math.prod(units(loops)), leader.splits, leader.along_columns)
         for columns, loops in column_loops.items()
@@ -95,6 +102,12 @@ def loop_call(kernel: Fused, kept: Container[Storage], capabilities: Capabilitie
     else:
         share = loop_settings.row_share(row_units, elements, leader.splits, not leader.along_columns, capabilities)
     groups = -(-row_units // share)
+    for loop, names, columns in kernel.members if orders is not None else ():
+        if loop.reduces and orders is not None:
+            element = row_major(loop.columns).renamed(names)
+            walk = tuple((extent, element.coefficient(last)) for last, extent in column_loops[columns])
+            lanes = width if leader.along_columns else 1
+            orders[loop] = (walk, lanes, split_share[columns], bits) if loop.rounds else ()
     spaces = {columns: space(loops, split_share[columns]) for columns, loops in column_loops.items()}
     program = Program(
         instructions=instructions,

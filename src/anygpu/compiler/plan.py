@@ -6,11 +6,10 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from anygpu.compiler.expressions import Storage
-from anygpu.compiler.graph import Graph
 from anygpu.compiler.memory_plan import byte_count, plan_memory
-from anygpu.compiler.scheduling import Scheduled, schedule
+from anygpu.compiler.scheduling import Scheduled
 from anygpu.lang.arguments import Late
-from anygpu.runtime.allocator import MemoryBlock
+from anygpu.runtime.allocator import Allocator, MemoryBlock
 from anygpu.runtime.device import Device
 from anygpu.runtime.launch import BoundCalls, Launch
 
@@ -28,16 +27,35 @@ class _Stage(NamedTuple):
     last_used: list[Storage]
 
 
+class Progress:
+    """How far a run in stages has come."""
+
+    __slots__ = ("allocator", "blocks", "frame", "launch_count", "stage")
+    allocator: Allocator
+
+    def __init__(self) -> None:
+        self.frame: list[Any] = []
+        self.blocks: dict[int, MemoryBlock] = {}
+        #: The stage that is due, and the device's count of launches before it.
+        self.stage = self.launch_count = 0
+
+    def abandon(self) -> None:
+        while self.blocks:
+            self.allocator.release(self.blocks.popitem()[1])
+        self.frame, self.stage = [], 0
+
+
 class Plan:
     """A run takes one flat list, in the order of `signature`: a number for each `Late`, and for each storage the
     driver's buffer and a byte offset.
     """
 
-    __slots__ = ("_blanks", "_is_brief", "_stages", "calls")
+    __slots__ = ("_blanks", "_stages", "calls", "has_stages")
 
-    def __init__(self, graph: Graph, device: Device, signature: Sequence[Storage | Late], bind: Bind) -> None:
+    def __init__(
+        self, scheduled: Sequence[Scheduled], device: Device, signature: Sequence[Storage | Late], bind: Bind
+    ) -> None:
         external = {entry for entry in signature if isinstance(entry, Storage)}
-        scheduled = schedule(graph, external)
         handles = (dict.fromkeys(buffer.handle for buffer in call.buffers) for call, _ in scheduled)
         uses = [[handle for handle in each if isinstance(handle, Storage)] for each in handles]
         temporaries = dict.fromkeys(storage for each in uses for storage in each if storage not in external)
@@ -45,7 +63,7 @@ class Plan:
         #: The temporaries' places in a frame, which the stages fill.
         self._blanks, places = [None, 0] * len(temporaries), self.calls.places
         self._stages = []
-        for stage in plan_memory(uses, external, graph.capabilities.buffer_bytes):
+        for stage in plan_memory(uses, external, device.capabilities.buffer_bytes):
             taken = [(places[s], byte_count(s), [(places[s], 0)]) for s in stage.first_used if s not in external]
             released = [places[storage] for storage in stage.last_used if storage not in external]
             if stage.offsets:
@@ -55,8 +73,7 @@ class Plan:
             last_used = [storage for storage in stage.last_used if storage in external]
             launches = [launch for at in stage.launches for launch in self.calls.parts[at]]
             self._stages.append(_Stage(launches, taken, released, first_used, last_used))
-        # Launches that wait keep their frame, which a later stage would change.
-        self._is_brief = self.calls.is_brief and len(self._stages) == 1
+        self.has_stages = len(self._stages) > 1
 
     @property
     def run(self) -> Callable[[list[Any]], None]:
@@ -68,28 +85,34 @@ class Plan:
         values: list[Any],
         provide: Callable[[Storage], Sequence[Any]] | None = None,
         retire: Callable[[Storage], object] | None = None,
+        progress: Progress | None = None,
     ) -> None:
         """`provide` gives the buffer and offset of a storage whose buffer is None, when it is first needed. `retire`
-        hears of each external storage after its last use.
+        hears of each external storage after its last use. After an error, `progress` holds what it takes to go on.
         """
-        calls = self.calls
-        allocator, frame = calls.device.allocator, [*calls.constants, *self._blanks, *values]
-        blocks: dict[int, MemoryBlock] = {}
+        calls, run = self.calls, progress or Progress()
+        device, blocks = calls.device, run.blocks
+        run.allocator = allocator = device.allocator
+        run.frame = frame = run.frame or [*calls.constants, *self._blanks, *values]
         try:
-            for launches, taken, released, first_used, last_used in self._stages:
+            for launches, taken, released, first_used, last_used in self._stages[run.stage :]:
+                run.launch_count = device.launch_count
                 for storage, place in first_used:
                     if provide and frame[place] is None:
                         frame[place], frame[place + 1] = provide(storage)
                 for number, size, contents in taken:
-                    block = blocks[number] = allocator.allocate(size)
+                    block = blocks[number] = blocks.get(number) or allocator.allocate(size)
                     for place, offset in contents:
                         frame[place], frame[place + 1] = block.buffer, block.offset + offset
-                calls.device.launch(launches, frame, calls.reports_faults, self._is_brief)
+                # Launches that wait keep the frame, in which later stages only fill blanks.
+                device.launch(launches, frame, calls.reports_faults, calls.is_brief)
+                run.stage += 1
                 for number in released:
                     allocator.release(blocks.pop(number))
                 if retire:
                     for storage in last_used:
                         retire(storage)
+            run.abandon()
         finally:
-            for block in blocks.values():
-                allocator.release(block)
+            if progress is None:
+                run.abandon()

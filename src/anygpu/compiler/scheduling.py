@@ -81,9 +81,8 @@ def _alike(kernels: Sequence[Kernel], calls: Sequence[KernelCall], kept: Collect
     return iter(groups)
 
 
-def schedule(graph: Graph, external: Collection[Storage]) -> list[Scheduled]:
-    """The calls that give the `external` storages their values."""
-    capabilities = graph.capabilities
+def _kernels(graph: Graph, external: Collection[Storage]) -> tuple[list[Kernel], set[Storage]]:
+    """And the storages that reach memory."""
     kernels = fuse(without_dead_steps(graph.steps, external))
     users: defaultdict[Storage, set[object]] = defaultdict(set)
     for kernel in kernels:
@@ -92,6 +91,21 @@ def schedule(graph: Graph, external: Collection[Storage]) -> list[Scheduled]:
                 users[storage].add(kernel)
     kept = {storage for storage, found in users.items() if len(found) > 1 or storage in external}
     kept.update(*(kernel.read_back() for kernel in kernels if isinstance(kernel, Fused)))
+    return kernels, kept
+
+
+def sum_orders(graph: Graph, external: Collection[Storage]) -> dict[Loop, Hashable]:
+    """For each reduction that is needed, a value that is equal wherever equal elements give equal bits."""
+    (kernels, kept), orders = _kernels(graph, external), dict[Loop, Hashable]()
+    for kernel in kernels:
+        if isinstance(kernel, Fused) and kernel.leader.reduces:
+            loop_call(kernel, kept, graph.capabilities, orders)
+    return orders
+
+
+def schedule(graph: Graph, external: Collection[Storage]) -> list[Scheduled]:
+    """The calls that give the `external` storages their values."""
+    (kernels, kept), capabilities = _kernels(graph, external), graph.capabilities
     calls = [_call(kernel, kept, capabilities) for kernel in kernels]
     result = []
     for group in _alike(kernels, calls, kept):

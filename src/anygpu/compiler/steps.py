@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from anygpu.compiler.combines import MAXIMUM, MINIMUM
 from anygpu.compiler.expressions import Checked, Constant, Expr, Load, Place, Position, Reduce, Required, Storage, walk
 from anygpu.compiler.index import Affine, Var
 from anygpu.lang.capabilities import Capabilities
@@ -92,6 +93,12 @@ class Loop(Step):
     @cached_property
     def reduces(self) -> bool:
         return any(isinstance(expr, Reduce) and not expr.running for expr in self.expressions)
+
+    @property
+    def rounds(self) -> bool:
+        """Whether it has a reduction whose result depends on the order of the elements."""
+        totals = (expr for expr in self.expressions if isinstance(expr, Reduce))
+        return any(total.dtype.is_float and total.combine not in (MAXIMUM, MINIMUM) for total in totals)
 
     @property
     def forms(self) -> list[Affine]:

@@ -9,7 +9,7 @@ import logging
 import threading
 import weakref
 from collections.abc import Hashable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 from anygpu.compiler.scheduling import Scheduled
 from anygpu.families import safeguards, verdicts
@@ -22,7 +22,7 @@ from anygpu.families.verdicts import Prover, Verdict
 from anygpu.lang.capabilities import Capabilities
 from anygpu.lang.ir import KernelError
 from anygpu.lang.kernel import KernelCall
-from anygpu.runtime import cache, findings
+from anygpu.runtime import cache, findings, watchdog
 from anygpu.runtime.device import Device
 from anygpu.runtime.errors import Unsuitable
 from anygpu.runtime.launch import BoundCalls
@@ -31,8 +31,16 @@ _FAMILIES = {family.name: family for family in FAMILIES}
 
 _log = logging.getLogger("anygpu")
 _lock = threading.RLock()
-#: For each device, its prover, and the names of the answers whose verdicts are in force.
-_settled: weakref.WeakKeyDictionary[Device, tuple[Prover, set[str]]] = weakref.WeakKeyDictionary()
+
+
+class _Proofs(NamedTuple):
+    prover: Prover
+    #: The names of the answers whose verdicts are in force, and the answers that a Plan waits for.
+    settled: set[str]
+    due: dict[str, KnownAnswer]
+
+
+_proofs: weakref.WeakKeyDictionary[Device, _Proofs] = weakref.WeakKeyDictionary()
 
 
 class Barred(KernelError):
@@ -55,30 +63,47 @@ def _enforce(device: Device, name: str, answer: KnownAnswer, verdict: Verdict) -
     )
 
 
-def settle(device: Device, answers: Mapping[str, KnownAnswer], meanwhile: Sequence[KernelCall] = ()) -> None:
-    """Puts the verdicts on these answers in force. While a child is asked, the calls are compiled `meanwhile`."""
+def _conditions(device: Device, answer: KnownAnswer) -> Capabilities:
+    """An answer with fast paths multiplies matrices, whose instructions have a test of their own."""
+    return MATMUL.proven(device.capabilities) if answer.paths else device.capabilities
+
+
+def settle(device: Device, answers: Mapping[str, KnownAnswer], *, waits: bool = True) -> bool:
+    """Puts the verdicts on these answers in force, and says whether it has them all.
+
+    Unless it `waits`, it asks no child, but keeps the questions for the next call that does. The answers' kernels are
+    compiled along with those that are wished for, many of which are the same.
+    """
     if not device.capabilities.needs_self_test:
-        return
-    prover, names = _settled.get(device) or _settled.setdefault(device, (Prover(device), set()))
-    if names and names.issuperset(answers):
-        return
-    with _lock, ThreadPoolExecutor(1) as pool:
-        for name, answer in {**loops.ESSENTIAL, **answers}.items():
-            if name not in names and not safeguards.is_barred(answer.family, device.capabilities.turned_off):
-                # An answer with fast paths multiplies matrices, whose instructions have a test of their own.
-                capabilities = MATMUL.proven(device.capabilities) if answer.paths else device.capabilities
-                if not (verdict := prover.stored(name, capabilities)):
-                    # An error in there recurs when the calls are bound.
-                    pool.submit(device.programs.kernels, meanwhile)
-                    verdict = prover.judge(name, answer, capabilities)
+        return True
+    proofs = _proofs.get(device) or _proofs.setdefault(device, _Proofs(Prover(device), set(), {}))
+    if proofs.settled and proofs.settled.issuperset(answers):
+        return True
+    with _lock:
+        wanted = {**loops.ESSENTIAL, **(proofs.due if waits else {}), **answers}
+        unsettled = {name: answer for name, answer in wanted.items() if name not in proofs.settled}
+        for name, answer in unsettled.copy().items():
+            if not safeguards.is_barred(answer.family, device.capabilities.turned_off):
+                if not (verdict := proofs.prover.stored(name, _conditions(device, answer))):
+                    if not waits:
+                        proofs.due.update(answers)
+                        return False
+                    while unsettled:
+                        later = unsettled.popitem()[1]
+                        verdicts.wish_for_kernels(later, _conditions(device, later), device)
+                    device.programs.compile_wished()
+                    verdict = proofs.prover.judge(name, answer, _conditions(device, answer))
                 if verdict.fault:
                     _enforce(device, name, answer, verdict)
-            names.add(name)
+            proofs.settled.add(name)
+    return True
 
 
 def may_bar_copies(device: Device) -> bool:
     turned_off = device.capabilities.turned_off
-    return safeguards.is_barred(safeguards.LOOPS, turned_off) or loops.DOUBLES in turned_off
+    return safeguards.is_barred(safeguards.LOOPS, turned_off) or not turned_off.isdisjoint(
+        (loops.DOUBLES, loops.HALVES)
+    )
 
 
 def _check(calls: Sequence[KernelCall], planned_for: Capabilities, turned_off: frozenset[str]) -> None:
@@ -92,15 +117,39 @@ def _check(calls: Sequence[KernelCall], planned_for: Capabilities, turned_off: f
         raise Unsuitable("a path was turned off while its kernels were planned", planned_for.group_size)
 
 
+def _is_proven(planned_for: Capabilities, device: Device, scheduled: Sequence[Scheduled], *, waits: bool) -> bool:
+    calls, capabilities = [call for call, _ in scheduled], device.capabilities
+    _check(calls, planned_for, capabilities.turned_off)
+    if not (calls and capabilities.needs_self_test):
+        return True
+    needed = (_FAMILIES.get(family_of(call), loops.GENERATED_LOOPS).needed(capabilities, call) for call in calls)
+    answers = {name: answer for each in needed for name, answer in each.items()}
+    if not settle(device, answers, waits=False):
+        _are_built(device, scheduled)
+        if not (waits and settle(device, answers)):
+            return False
+    _check(calls, planned_for, device.capabilities.turned_off)
+    return True
+
+
+def _are_built(device: Device, scheduled: Sequence[Scheduled]) -> bool:
+    """Otherwise they are wished for."""
+    safe = safeguards.applied(scheduled, device.capabilities.turned_off)
+    parts = (watchdog.in_parts(call, work, device.capabilities) for call, work in safe)
+    return device.programs.are_at_hand([call for each in parts for call, _ in each])
+
+
+def is_at_hand(planned_for: Capabilities, device: Device, scheduled: Sequence[Scheduled]) -> bool:
+    """Whether `bind` would wait for no child process. It raises what is known already of what `bind` would."""
+    return _is_proven(planned_for, device, scheduled, waits=False) and _are_built(device, scheduled)
+
+
 def bind(
     planned_for: Capabilities, device: Device, scheduled: Sequence[Scheduled], signature: Sequence[Hashable]
 ) -> BoundCalls:
     """The calls, proven and in code as safe as they need. Raises Barred, or Unsuitable if another plan may serve."""
     calls, capabilities = [call for call, _ in scheduled], device.capabilities
-    if calls and capabilities.needs_self_test:
-        needed = (_FAMILIES.get(family_of(call), loops.GENERATED_LOOPS).needed(capabilities, call) for call in calls)
-        settle(device, {name: answer for each in needed for name, answer in each.items()}, calls)
-    _check(calls, planned_for, device.capabilities.turned_off)
+    _is_proven(planned_for, device, scheduled, waits=True)
     bound = safeguards.bind(device, scheduled, signature)
     used = {function for parts in bound.parts for launch in parts for function in launch.kernel.functions}
     if further := loops.answers_for(calls, used):

@@ -60,7 +60,10 @@ def _safeguarded(call: KernelCall, turned_off: Collection[str]) -> KernelCall:
     return call if safeguards is call.safeguards else replace(call, safeguards=safeguards)
 
 
+def applied(scheduled: Sequence[Scheduled], turned_off: Collection[str]) -> Sequence[Scheduled]:
+    return [Scheduled(_safeguarded(call, turned_off), work) for call, work in scheduled] if turned_off else scheduled
+
+
 def bind(device: Device, scheduled: Sequence[Scheduled], signature: Sequence[Hashable]) -> BoundCalls:
     """Binds the calls in the code that is not turned off."""
-    turned_off = device.capabilities.turned_off
-    return BoundCalls(device, [(_safeguarded(call, turned_off), work) for call, work in scheduled], signature)
+    return BoundCalls(device, applied(scheduled, device.capabilities.turned_off), signature)

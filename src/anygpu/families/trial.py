@@ -12,6 +12,7 @@ import numpy as np
 from anygpu.compiler.expressions import Storage
 from anygpu.compiler.graph import Graph, Node
 from anygpu.compiler.plan import Plan
+from anygpu.compiler.scheduling import schedule
 from anygpu.families import safeguards
 from anygpu.lang.dtypes import DType, bfloat16, float16, float32, float64, tfloat32
 from anygpu.runtime.allocator import MemoryBlock
@@ -105,7 +106,7 @@ class Trial:
         """Returns what launches the graph."""
         for result in results:
             self._block(result)
-        plan = Plan(self.graph, self._device, list(self._memory), safeguards.bind)
+        plan = Plan(schedule(self.graph, self._memory), self._device, list(self._memory), safeguards.bind)
         return partial(plan.run, [part for block in self._memory.values() for part in (block.buffer, block.offset)])
 
     def read(self, node: Node) -> np.ndarray:

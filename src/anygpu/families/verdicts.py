@@ -6,18 +6,22 @@ import functools
 import hashlib
 import json
 import logging
-from collections.abc import Callable, Iterable
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn, cast
 
 from anygpu.families import safeguards
 from anygpu.families.trial import KnownAnswer
 from anygpu.lang.capabilities import Capabilities
 from anygpu.lang.ir import KernelError
-from anygpu.runtime import cache, findings
+from anygpu.lang.kernel import KernelCall
+from anygpu.runtime import cache, compilers, findings
+from anygpu.runtime.allocator import Allocator
 from anygpu.runtime.device import Device
-from anygpu.runtime.examiner import CannotStart, Examiners, Fault, Unable
+from anygpu.runtime.examiner import CannotStart, Fault, Unable
 
 CACHE = "self-tests"
 #: For one known answer, whose kernels may all have to be compiled.
@@ -51,10 +55,17 @@ def last_resort(answer: KnownAnswer) -> str:
 
 
 def cheapest_remedy(paths: Iterable[str], passes_without: Callable[[frozenset[str]], bool]) -> frozenset[str]:
-    """The first path without which an answer passes, else all of them together, else nothing."""
+    """The first path without which an answer passes; else as few of them together as will do; else nothing."""
     singles = [frozenset([path]) for path in paths]
-    remedies = filter(None, dict.fromkeys([*singles, frozenset[str]().union(*singles)]))
-    return next(filter(passes_without, remedies), frozenset())
+    if single := next(filter(passes_without, singles), None):
+        return single
+    remedy = frozenset[str]().union(*singles)
+    if len(remedy) < 2 or not passes_without(remedy):
+        return frozenset()
+    for single in reversed(singles):
+        if len(remedy) > 2 and passes_without(remedy - single):
+            remedy -= single
+    return remedy
 
 
 def answered(answer: KnownAnswer, capabilities: Capabilities, device: Device) -> float | None:
@@ -68,11 +79,35 @@ def answered(answer: KnownAnswer, capabilities: Capabilities, device: Device) ->
         device.capabilities = usual
 
 
+class _Rehearsal:
+    """Stands in for a device until a known answer first asks for kernels."""
+
+    def __init__(self, device: Device) -> None:
+        self.capabilities, self.tally, self.programs, self._real = device.capabilities, device.tally, self, device
+        self.allocator = Allocator(lambda size: None, sys.maxsize, sys.maxsize)
+
+    def write(self, *_: object) -> None:
+        pass
+
+    def kernels(self, calls: Sequence[KernelCall]) -> NoReturn:
+        self._real.programs.are_at_hand(calls)
+        raise KernelError("a rehearsal ends here")
+
+
+def wish_for_kernels(answer: KnownAnswer, capabilities: Capabilities, device: Device) -> None:
+    """So that the child which is asked finds them compiled. It meets any other error again."""
+    with suppress(KernelError):
+        answered(answer, capabilities, cast(Device, _Rehearsal(device)))
+
+
 class Prover:
     """Gives the verdicts on one device."""
 
     def __init__(self, device: Device) -> None:
-        self._description, self._examiners = device.description, Examiners(device.capabilities)
+        self._description, self._examiners = (
+            device.description,
+            compilers.shared(device.programs.driver.target, device.capabilities).examiners,
+        )
         self._stand_in: Device | None = None
 
     def _key(self, name: str, capabilities: Capabilities) -> str:

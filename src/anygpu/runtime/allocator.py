@@ -53,7 +53,7 @@ class Allocator:
     def __init__(self, create_buffer: Callable[[int], Any], buffer_limit: int, budget: int) -> None:
         """`create_buffer` raises MemoryError when the driver refuses."""
         self._create_buffer = create_buffer
-        self._largest_block = (buffer_limit - 2 * GUARD_BYTES) & -_ALIGNMENT
+        self.largest_block = (buffer_limit - 2 * GUARD_BYTES) & -_ALIGNMENT
         self.budget = budget
         self.allocated = self.peak_allocated = self.reserved = self.peak_reserved = 0
         self.segments_created = 0
@@ -157,15 +157,15 @@ class Allocator:
                 self.reserved -= segment.size
 
     def _grow(self, size: int) -> None:
-        if size > self._largest_block:
+        if size > self.largest_block:
             raise OutOfDeviceMemory(
-                f"a tensor of {_amount(size)} is larger than the {_amount(self._largest_block)} that this device's "
+                f"a tensor of {_amount(size)} is larger than the {_amount(self.largest_block)} that this device's "
                 "driver allows in one buffer; use a smaller batch, or split the tensor"
             )
         # Growing by half keeps buffers few. Unused ones were too small for this request, so they make way.
         generous = min(max(self.reserved // 2 & -_ALIGNMENT, _SEGMENT_BYTES.start), _SEGMENT_BYTES.stop)
         self._drop_unused_segments()
-        for attempt in (max(size, min(generous, self._largest_block)), size):
+        for attempt in (max(size, min(generous, self.largest_block)), size):
             if self.reserved + attempt > self.budget:
                 continue
             try:

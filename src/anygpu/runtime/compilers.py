@@ -45,7 +45,7 @@ class Compilers:
     """The children of one chip under one driver."""
 
     def __init__(self, capabilities: Capabilities) -> None:
-        self._chip, self._examiners = capabilities.identity.chip, Examiners(capabilities)
+        self._chip, self.examiners = capabilities.identity.chip, Examiners(capabilities)
         #: How many programs are worth compiling at once.
         self.count = min(os.cpu_count() or 1, _MOST_CHILDREN)
         self._can_start = True
@@ -55,7 +55,7 @@ class Compilers:
         if not self._can_start:
             return None
         try:
-            binary, complaint = self._examiners.ask(
+            binary, complaint = self.examiners.ask(
                 functools.partial(_compile, source, names, optimises), PATIENCE_SECONDS
             )
         except CannotStart as error:
@@ -72,6 +72,6 @@ class Compilers:
 _shared: dict[str, Compilers] = {}
 
 
-def for_target(target: str, capabilities: Capabilities) -> Compilers:
-    """Equal cards share their children."""
+def shared(target: str, capabilities: Capabilities) -> Compilers:
+    """Equal cards share their children, and proofs use them too."""
     return _shared.get(target) or _shared.setdefault(target, Compilers(capabilities))

@@ -34,7 +34,7 @@ from anygpu.runtime.staging import Stages
 #: Commands go to the driver in batches, and a launch waits while too many batches are queued.
 _BATCH_COMMANDS = 32
 _QUEUED_BATCHES = 64
-#: Brief launches gather up to the first number. At least as many as the second are queued behind a gate.
+#: Brief launches gather up to the first number. On a CPU, as many as the second are queued behind a gate.
 _MOST_WAITING, _FEWEST_GATED = 128, 8
 #: Ctrl-C cannot end a wait in the driver, so none covers more commands than this.
 _COMMANDS_A_WAIT = 4
@@ -75,9 +75,11 @@ class Device:
         # Threads share kernel objects, so setting arguments and enqueuing must happen as one.
         self._lock: Any = threading.RLock()
         self._waiting: Waiting = deque()
+        self._waiting_count = 0
         self._batch: list[Event] = []
         self._batches: deque[list[Event]] = deque()
         self.launch_count = 0
+        self._gates = description.kind == "CPU" or not self.capabilities.parallel_groups
         self._profiled: list[tuple[Launch, Event]] | None = None
         self._watcher = self._watch if self.capabilities.has_watchdog else None
         self._unflushed_cost = 0
@@ -165,7 +167,8 @@ class Device:
                 self.faults.lend_record(frame)
             self.launch_count += len(launches)
             self._waiting.append((launches, frame))
-            if not brief or len(self._waiting) >= _MOST_WAITING:
+            self._waiting_count += len(launches)
+            if not brief or self._waiting_count >= _MOST_WAITING:
                 try:
                     self._enqueue_waiting()
                 except self._driver.Error as error:
@@ -175,9 +178,9 @@ class Device:
                     raise self._explained(error) from error
 
     def _enqueue_waiting(self, is_retry: bool = False) -> None:
-        waiting = self._waiting
+        waiting, count, self._waiting_count = self._waiting, self._waiting_count, 0
         try:
-            if len(waiting) < _FEWEST_GATED or is_retry:
+            if count < _FEWEST_GATED or is_retry or not self._gates:
                 self._queue.launch(waiting, self._batch, self._watcher)
             else:
                 # Otherwise the driver's threads wake for each launch, and contend with this one for its locks.
@@ -272,6 +275,11 @@ class Device:
     def marker(self) -> Event:
         """An event that completes once everything queued so far has."""
         return self._enqueue_now(lambda queue: queue.marker())
+
+    def fault_record(self) -> Record:
+        """That of the calling thread."""
+        with self._lock:
+            return self.faults.own_record()
 
     def has_reached(self, marker: Event) -> bool:
         return self._driver.status(marker) <= 0

@@ -11,7 +11,8 @@ import logging
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -70,9 +71,21 @@ class Faults:
 
     def lend_record(self, frame: list[Any]) -> None:
         """Put this thread's record in the first two places of a launch's frame."""
-        record = self.here.record or self._create_record()
+        record = self.own_record()
         frame[0], frame[1] = record.block.buffer, record.block.offset
         self.unread.add(record)
+
+    def own_record(self) -> Record:
+        return self.here.record or self._create_record()
+
+    @contextmanager
+    def lending(self, record: Record | None) -> Iterator[None]:
+        """For launches that this thread makes on behalf of the record's."""
+        own, self.here.record = self.here.record, record
+        try:
+            yield
+        finally:
+            self.here.record = own
 
     def _create_record(self) -> Record:
         record = Record(self._allocator.allocate(_NO_FAULT.nbytes))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import logging
 import threading
-import time
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,14 +14,13 @@ from typing import Any, NamedTuple
 
 from anygpu.lang.ir import Safeguard
 from anygpu.lang.kernel import KernelCall, Traced
-from anygpu.runtime import cache, compilers, footprint
+from anygpu.runtime import cache, compilers, footprint, progress
 from anygpu.runtime.description import Description
 from anygpu.runtime.driver_api import Driver, Kernel
 from anygpu.runtime.errors import BuildError, Unsuitable
 from anygpu.runtime.signals import keeping_signal_handlers
 
-_BATCH_KERNELS = 8
-_PROGRESS_SECONDS = 5
+_BATCH_KERNELS = 16
 #: Of binaries and sources, for each device. A program that makes way lives on in its Plans, and on disk.
 _LIMIT_BYTES = 64 << 20
 #: What is tried, in turn, for a kernel that the compiler fails on.
@@ -55,14 +53,16 @@ class Programs:
     def __init__(self, driver: Driver, description: Description, *, in_children: bool = False) -> None:
         self.driver = driver
         self._description = description
-        self._compilers = compilers.for_target(driver.target, description.capabilities) if in_children else None
+        self._compilers = compilers.shared(driver.target, description.capabilities) if in_children else None
         #: Each with the digest of its program.
         self._kernels: dict[Hashable, tuple[Kernel, str]] = {}
         #: The least recently used first.
         self._programs: OrderedDict[str, _Built] = OrderedDict()
+        #: Kernels that will be needed, and are compiled along with the next that is.
+        self._wished: dict[Hashable, _Wanted] = {}
         #: Why the compiler failed on these kernels, however safe their code.
         self._hopeless: dict[Hashable, str] = {}
-        self._has_warned = False
+        self._has_warned = self._has_grown = False
         self._lock = threading.RLock()
         #: How many kernels the driver compiled from source, and how many came from the disk.
         self.compiled = self.loaded = 0
@@ -71,22 +71,32 @@ class Programs:
         """Raises Unsuitable for a kernel that the driver cannot build or run."""
         keys = [call.key for call in calls]
         with self._lock:
-            if missing := {key: call for key, call in zip(keys, calls, strict=True) if key not in self._kernels}:
-                with keeping_signal_handlers():
-                    self._provide([*map(self._wanted, missing.values())])
+            if not self.are_at_hand(calls):
+                refusals = self.compile_wished()
+                for key in filter(refusals.__contains__, keys):
+                    raise refusals[key]
             found = [self._kernels[key] for key in keys]
             for _, digest in found:
                 self._programs.move_to_end(digest)
-            if missing:
+            if self._has_grown:
                 self._shrink()
             return [kernel for kernel, _ in found]
+
+    def are_at_hand(self, calls: Sequence[KernelCall]) -> bool:
+        """Whether all are in memory or on disk. The others are wished for."""
+        with self._lock:
+            missing = {key: call for call in calls if (key := call.key) not in self._kernels}
+            if new := [self._wanted(call) for key, call in missing.items() if key not in self._wished]:
+                with keeping_signal_handlers():
+                    self._wished |= {wanted.call.key: wanted for wanted in new if not self._load(wanted)}
+            return self._wished.keys().isdisjoint(missing)
 
     @property
     def byte_count(self) -> int:
         return sum(built.binary_bytes + built.source_bytes for built in self._programs.values())
 
     def _shrink(self) -> None:
-        excess = self.byte_count - _LIMIT_BYTES
+        excess, self._has_grown = self.byte_count - _LIMIT_BYTES, False
         while excess > 0:
             _, oldest = self._programs.popitem(last=False)
             for key in oldest.keys:
@@ -99,32 +109,37 @@ class Programs:
         traced = call.traced(self._description.capabilities, self.driver.dialect)
         return _Wanted(call, traced, traced.printed(""))
 
-    def _batches(self, unbuilt: list[_Wanted]) -> Iterator[list[_Wanted]]:
-        """Each program costs a fixed time, for the headers."""
+    def _batches(self, unbuilt: list[_Wanted], workers: int) -> Iterator[list[_Wanted]]:
+        """Each program costs a fixed time, for the headers. Batches are of like length, and fill whole rounds."""
         for optimises in (True, False):
-            alike = [wanted for wanted in unbuilt if wanted.optimises is optimises]
-            yield from (alike[start : start + _BATCH_KERNELS] for start in range(0, len(alike), _BATCH_KERNELS))
+            alike = sorted(
+                (each for each in unbuilt if each.optimises is optimises), key=lambda each: -len(each.source)
+            )
+            count = min(len(alike), -(-len(alike) // (_BATCH_KERNELS * workers)) * workers)
+            yield from (alike[first::count] for first in range(count))
 
-    def _provide(self, all_wanted: list[_Wanted]) -> None:
-        unbuilt = [wanted for wanted in all_wanted if not self._load(wanted)]
-        batches, done, reported = [*self._batches(unbuilt)], 0, time.monotonic()
-        pool = ThreadPoolExecutor(self._compilers.count if self._compilers else 1)
-        try:
-            outcomes = (pool.map if len(batches) > 1 else map)(self._compile, batches)
-            for batch, outcome in zip(batches, outcomes, strict=True):
-                for number, wanted in enumerate(batch):
-                    if isinstance(outcome, BuildError):
-                        self._keep_new(wanted, self._compile_safely(wanted, outcome if len(batch) == 1 else None), "_0")
-                    else:
-                        self._keep_new(wanted, outcome, f"_{number}")
-                done += len(batch)
-                if done < len(unbuilt) and time.monotonic() - reported > _PROGRESS_SECONDS:
-                    _log.warning(
-                        "anygpu: compiled %d of %d kernels; later runs load them from disk", done, len(unbuilt)
-                    )
-                    reported = time.monotonic()
-        finally:
-            pool.shutdown(cancel_futures=True)
+    def compile_wished(self) -> dict[Hashable, Unsuitable]:
+        """Gives the refusal of each kernel that has one."""
+        refusals, workers = {}, self._compilers.count if self._compilers else 1
+        with self._lock, keeping_signal_handlers(), progress.Line(len(self._wished)) as line:
+            batches, pool = [*self._batches([*self._wished.values()], workers)], ThreadPoolExecutor(workers)
+            try:
+                outcomes = (pool.map if len(batches) > 1 else map)(self._compile, batches)
+                for batch, outcome in zip(batches, outcomes, strict=True):
+                    for number, wanted in enumerate(batch):
+                        try:
+                            if isinstance(outcome, BuildError):
+                                built = self._compile_safely(wanted, outcome if len(batch) == 1 else None)
+                                self._keep_new(wanted, built, "_0")
+                            else:
+                                self._keep_new(wanted, outcome, f"_{number}")
+                        except Unsuitable as refusal:
+                            refusals[wanted.call.key] = refusal
+                        self._wished.pop(wanted.call.key, None)
+                    line.done += len(batch)
+            finally:
+                pool.shutdown(cancel_futures=True)
+        return refusals
 
     def _cache_key(self, source: str, optimises: bool) -> str:
         return f"{self.driver.target}{'' if optimises else ' unoptimised'}\n{source}"
@@ -143,7 +158,7 @@ class Programs:
         footprint.note(len(wanted.source) + (0 if built.keys else built.binary_bytes))
         built.source_bytes += len(wanted.source)
         built.keys.append(call.key)
-        self._kernels[call.key] = kernel, built.digest
+        self._kernels[call.key], self._has_grown = (kernel, built.digest), True
 
     def _keep_new(self, wanted: _Wanted, built: _Built, suffix: str) -> None:
         cache.write("kernels", self._cache_key(wanted.source, wanted.optimises), f"{built.digest} {suffix}".encode())

@@ -70,9 +70,9 @@ def check(device, inputs, *, prepare=lambda *inputs: inputs, **options):
 
 
 def launches(device, function):
-    before = devices.opened(device).launch_count
+    before = devices.flushed(device).launch_count
     function()
-    return devices.opened(device).launch_count - before
+    return devices.flushed(device).launch_count - before
 
 
 @each_schedule

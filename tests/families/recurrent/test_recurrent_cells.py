@@ -70,12 +70,11 @@ def test_second_derivatives(cell):
 def test_a_cell_takes_one_launch_and_its_backward_two(op, gates):
     shapes = [(BATCH, gates * SIZE)] * 2 + [(BATCH, SIZE)] + [(gates * SIZE,)] * 2
     inputs = [torch.randn(shape).to(NATIVE).requires_grad_() for shape in shapes]
-    device = devices.opened(NATIVE)
-    before = device.launch_count
+    before = devices.flushed(NATIVE).launch_count
     outputs = op(*inputs)[:-1]
-    assert device.launch_count - before == 1
+    assert devices.flushed(NATIVE).launch_count - before == 1
     torch.autograd.grad(outputs, inputs, outputs)
-    assert device.launch_count - before == 3
+    assert devices.flushed(NATIVE).launch_count - before == 3
 
 
 @pytest.mark.slow

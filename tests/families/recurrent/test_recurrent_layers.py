@@ -255,11 +255,11 @@ def test_new_lengths_take_no_more_launches_and_compile_nothing():
 
     def counts(lengths):
         x = torch.randn(max(lengths), len(lengths), INPUTS).to(NATIVE).requires_grad_()
-        device.synchronize()
+        torch.anygpu.synchronize(NATIVE)
         before = device.launch_count
         output = rnn.pad_packed_sequence(layers(rnn.pack_padded_sequence(x, lengths))[0])[0]
         torch.autograd.grad(output, [x, *layers.parameters()], output)
-        device.synchronize()
+        torch.anygpu.synchronize(NATIVE)
         return device.launch_count - before, device.programs.compiled + device.programs.loaded
 
     assert counts([19, 18, 9, 9, 4, 1, 1]) == counts([30, 12, 11, 7, 5, 3, 2, 2])

@@ -19,14 +19,13 @@ from anygpu.backend.device import devices, storage
 from anygpu.backend.library import aten, is_ours
 from anygpu.backend.operators.table import torch_dtype
 from anygpu.backend.overlap import is_dense
-from anygpu.backend.planning import stand_in
 from anygpu.backend.private import dispatcher
 from anygpu.backend.private.dispatcher import tree_map_only
 from anygpu.backend.private.memory import placed_like
+from anygpu.backend.stand_ins import in_own_memory, is_worth_storing, stand_in
 from anygpu.backend.tensor_plan import Inputs, TensorPlan, planned
 from anygpu.backend.tracing import Tracer
 from anygpu.compiler.expressions import Storage
-from anygpu.compiler.graph import EXPENSIVE
 from anygpu.lang.ir import KernelError
 from anygpu.runtime.findings import FUSION
 
@@ -82,32 +81,16 @@ class Region:
             # Our strides may differ from those that the graph was traced with.
             op = aten.reshape.default
         result = tracer.call(op, *self.layouts.arguments(tracer, node, args), **kwargs)
-        return result if nodes.is_view(node) or nodes.writes(node) else _in_own_memory(tracer, result, (args, kwargs))
-
-
-def _in_own_memory(tracer: Tracer, result: Any, arguments: Any) -> Any:
-    """Where there is nothing to do, a decomposition may return its argument or one tensor twice. No operator does."""
-    taken = {dispatcher.storage_identity(each) for each in dispatcher.tree_leaves(arguments) if torch.is_tensor(each)}
-
-    def separated(tensor: torch.Tensor) -> torch.Tensor:
-        tensor = tracer.call(aten.clone.default, tensor) if dispatcher.storage_identity(tensor) in taken else tensor
-        taken.add(dispatcher.storage_identity(tensor))
-        return tensor
-
-    return tree_map_only(torch.Tensor, separated, result)
+        return result if nodes.is_view(node) or nodes.writes(node) else in_own_memory(tracer, result, (args, kwargs))
 
 
 def _place_if_worthwhile(tracer: Tracer, node: fx.Node, value: Any, is_output: bool) -> None:
-    """Each consumer computes a lazy value again. In memory it is computed once, and fusion may spare the store."""
     for tensor in dispatcher.tree_leaves(value) if is_output else [value]:
         if isinstance(tensor, torch.Tensor):
             base = tracer.base(tensor)
-            cost = base.weight()[0]
-            # What is broadcast stays in the cache.
-            storages = sum(8 * storage.length > base.size for storage in base.storages())
             # A new value for an input must exist before any input is overwritten.
             must_exist = is_output or any(nodes.updates_an_input(user) for user in node.users)
-            if must_exist or (len(node.users) > 1 and (storages > 1 or cost >= EXPENSIVE * (2 - storages))):
+            if must_exist or (len(node.users) > 1 and is_worth_storing(base)):
                 tracer.graph.place(base)
 
 
@@ -174,5 +157,5 @@ class Routine:
             if memory in self._freeable:
                 inputs[self._freeable[memory]] = None
 
-        made = self._plan.run(values, numbers, None, retire)
+        made = self._plan.run(values, numbers, retire)
         return [build(inputs, made) for build in self._builders]

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from anygpu.backend.deferring import queue
 from anygpu.backend.library import NAME
 from anygpu.backend.patches import registry
 from anygpu.runtime import discovery
@@ -48,3 +49,9 @@ def opened(device: DeviceLike) -> Device:
     found = discovery.open_device(index_of(device))
     registry.reach(registry.FIRST_USE)
     return found
+
+
+def flushed(device: DeviceLike) -> Device:
+    """The device, once it has been given every operator so far."""
+    queue.flush()
+    return opened(device)

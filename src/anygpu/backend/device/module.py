@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from anygpu.backend.deferring import queue
 from anygpu.backend.device import devices, generators, streams
 from anygpu.backend.device.devices import DeviceLike
 from anygpu.runtime import discovery
@@ -61,7 +62,7 @@ class device(contextlib.AbstractContextManager[None]):
 def synchronize(device: DeviceLike = None) -> None:
     """Wait for the device, and raise any index error that its kernels met."""
     if is_initialized():
-        devices.opened(device).synchronize()
+        devices.flushed(device).synchronize()
     else:
         # PyTorch's profiler and timer call this around work on the CPU, which is no reason to open a device.
         discovery.describe(devices.index_of(device))
@@ -99,7 +100,7 @@ def get_amp_supported_dtype() -> list[torch.dtype]:
 
 
 def _allocator(device: DeviceLike) -> Allocator:
-    return devices.opened(device).allocator
+    return devices.flushed(device).allocator
 
 
 def memory_allocated(device: DeviceLike = None) -> int:
@@ -156,19 +157,20 @@ def mem_get_info(device: DeviceLike = None) -> tuple[int, int]:
 
 def empty_cache() -> None:
     """Give the driver back every buffer that holds no tensor."""
+    queue.flush()
     for opened in discovery.opened_devices():
         opened.empty_cache()
 
 
 def kernel_stats(device: DeviceLike = None) -> dict[str, int]:
     """How many programs this process compiled and loaded from the disk, and how many kernels it launched."""
-    opened = devices.opened(device)
+    opened = devices.flushed(device)
     return {"compiled": opened.programs.compiled, "loaded": opened.programs.loaded, "launched": opened.launch_count}
 
 
 def float32_stats(device: DeviceLike = None) -> dict[str, int]:
     """How many blocks of compensated float32 products each way has served, modulo 2³²."""
-    opened, counts = devices.opened(device), np.empty(3, np.uint32)
+    opened, counts = devices.flushed(device), np.empty(3, np.uint32)
     opened.read(opened.tally, 0, counts)
     return dict(zip(("two_pieces", "three_pieces", "plain"), counts.tolist(), strict=True))
 
@@ -177,8 +179,11 @@ def float32_stats(device: DeviceLike = None) -> dict[str, int]:
 def profile(device: DeviceLike = None) -> Iterator[Profile]:
     """Record each kernel that the block launches, compiled or eager: its time, bytes, operations and source."""
     result = Profile()
-    with devices.opened(device).profiling(result.kernels):
-        yield result
+    with devices.flushed(device).profiling(result.kernels):
+        try:
+            yield result
+        finally:
+            queue.flush()
 
 
 def manual_seed(seed: int) -> None:

@@ -20,7 +20,7 @@ class Staged:
             if fetch:
                 transfer.copy(self._plain, tensor)
         place = storage.locate(self._plain, only_reads=True)[1:] if tensor.numel() else None
-        device = devices.opened(tensor.device)
+        device = devices.flushed(tensor.device)
         self._stages = device.stages
         self._stage = self._stages.take(tensor.nbytes)
         self._is_fetching = fetch

@@ -1,8 +1,8 @@
 """Device memory behind tensors.
 
 Each storage gets an address that is not real: a number of its own in the high bits, and byte offsets in the low 40.
-So `data_ptr()` alone leads to the block, from any view, storage slice or DLPack import. The storage object holds
-the lease, which therefore ends with the last view.
+So `data_ptr()` alone leads to its place, from any view, storage slice or DLPack import. The storage object holds
+the lease, which therefore ends with the last view. Queued operators hold the place, and so keep its block for longer.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from anygpu.backend.deferring import queue
 from anygpu.backend.device import devices
 from anygpu.backend.library import NAME
 from anygpu.backend.private import interrupts, memory
@@ -26,16 +27,38 @@ OFFSET_BITS = 40
 OFFSET_MASK = (1 << OFFSET_BITS) - 1
 #: Real addresses stay below this number, so no other device's tensor is ever taken for one of ours.
 _FIRST_NUMBER = 1 << 17
+_SMALL_BYTES = 1 << 16
 
 
 class Place:
     """Where a storage lies, and its snapshots with it. Like a lease it has no `__init__`, which would cost a call."""
 
-    __slots__ = ("block", "device_index", "needs_check")
-    block: MemoryBlock
+    __slots__ = ("block", "device", "device_index", "is_held", "needs_check", "size")
+    #: An operator's result gets its block only when a launch needs that.
+    block: MemoryBlock | None
+    #: In bytes. It is negative if the operator that was to fill the storage has failed.
+    size: int
+    device: Device
     device_index: int
-    #: Whether each use must go through `check_backed`, because the storage was ever resized or given a note.
+    #: Whether its lease still runs.
+    is_held: bool
+    #: Whether each use must go through `check_backed`, because the storage was ever resized, lost or given a note.
     needs_check: bool
+
+    @interrupts.shielded
+    def memory(self) -> MemoryBlock:
+        if self.block is None:
+            self.block = self.device.allocator.allocate(max(self.size, 0))
+        return self.block
+
+    def lose(self) -> None:
+        self.size, self.needs_check = -1, True
+
+    # Ctrl-C in here would be lost.
+    @interrupts.shielded
+    def __del__(self) -> None:
+        if self.block is not None:
+            self.device.allocator.release(self.block)
 
 
 #: By an address's number.
@@ -51,16 +74,26 @@ _spare_numbers: list[int] = []
 
 
 class Lease:
-    __slots__ = ("device", "number")
-    device: Device
+    __slots__ = ("number",)
     number: int
 
-    # The defaults outlive this module's globals when the interpreter exits. Ctrl-C in here would be lost.
+    # The defaults outlive this module's globals when the interpreter exits.
     @interrupts.shielded
     def __del__(self, places: Any = PLACES, spare_numbers: Any = _spare_numbers, notes: Any = _NOTES) -> None:
         notes.pop(self.number, None)
-        self.device.allocator.release(places.pop(self.number).block)
+        places.pop(self.number).is_held = False
         spare_numbers.append(self.number)
+
+
+class _Loan:
+    """A further number for a place, which says nothing about whether the program holds that."""
+
+    def __init__(self, place: Place) -> None:
+        self.number = _new_number()
+        PLACES[self.number] = place
+
+    def __del__(self, places: Any = PLACES) -> None:
+        del places[self.number]
 
 
 class SharedLease:
@@ -85,6 +118,7 @@ class SharedLease:
         spare_numbers.append(self.number)
 
 
+hide_from_dynamo(Place.__del__)
 hide_from_dynamo(Lease.__del__)
 hide_from_dynamo(SharedLease.__del__)
 
@@ -105,22 +139,22 @@ def _new_number() -> int:
 
 @interrupts.shielded
 def _lease(device: Device, index: int, byte_count: int) -> Lease:
-    block, number = device.allocator.allocate(byte_count), _new_number()
     place, lease = Place(), Lease()
-    place.block, place.device_index, place.needs_check = block, index, False
+    place.block, place.size, place.device, place.device_index = None, byte_count, device, index
+    place.is_held, place.needs_check = True, False
+    lease.number = number = _new_number()
     PLACES[number] = place
-    lease.device, lease.number = device, number
     return lease
 
 
 @interrupts.shielded
 def unshare(number: int) -> None:
-    """Give the storage's snapshots, if it has any, a copy of its block."""
+    """Give the storage's snapshots, if it has any, a copy of its block. The queue must be flushed."""
     if number not in SHARED:
         return
-    block, index = PLACES[number].block, PLACES[number].device_index
-    copy = _lease(devices.opened(index), index, block.size)
-    copy.device.copy(block, PLACES[copy.number].block, block.size)
+    place = PLACES[number]
+    copy = _lease(place.device, place.device_index, place.size)
+    place.device.copy(place.memory(), PLACES[copy.number].memory(), place.memory().size)
     for sharer in list(SHARED.pop(number, ())):
         # It may have snapshots in turn, which would be left with the old block.
         unshare(sharer)
@@ -135,7 +169,7 @@ def span(shape: Sequence[int], strides: Sequence[int]) -> int:
 class Blueprint:
     """Makes uninitialised tensors of one layout on one device."""
 
-    __slots__ = ("_byte_count", "_device", "_index", "_make")
+    __slots__ = ("_device", "_index", "_make", "byte_count", "layout")
 
     def __init__(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, index: int) -> None:
         self._device, self._index = devices.opened(index), index
@@ -145,21 +179,42 @@ class Blueprint:
                 f"{self._device.description.name} has no float64, so anygpu:{index} cannot hold {dtype}; convert the "
                 "tensor with .float() first, or keep it on the CPU"
             )
-        self._byte_count = span(shape, strides) * dtype.itemsize
+        self.layout = tuple(shape), tuple(strides), dtype
+        self.byte_count = span(shape, strides) * dtype.itemsize
         self._make = memory.tensor_maker(shape, strides, dtype, index)
 
-    def create(self, frame: list[Any]) -> torch.Tensor:
-        """Also appends the tensor's buffer and offset to `frame`."""
-        lease = _lease(self._device, self._index, self._byte_count)
+    def create(self, values: list[Any]) -> torch.Tensor:
+        """A tensor that has no block yet. Appends its place and offset to `values`."""
+        lease = _lease(self._device, self._index, self.byte_count)
         tensor = self._make(lease.number << OFFSET_BITS)
         tensor.untyped_storage().lease = lease  # type: ignore[attr-defined]
-        block = PLACES[lease.number].block
-        frame += block.buffer, block.offset
+        values += PLACES[lease.number], 0
+        return tensor
+
+    def allocate(self) -> torch.Tensor:
+        values: list[Any] = []
+        tensor, allocator = self.create(values), self._device.allocator
+        if self.byte_count > _SMALL_BYTES or allocator.allocated + self.byte_count > allocator.budget // 2:
+            # Queued operators keep blocks that the program has dropped, and have been promised others.
+            queue.flush()
+        values[0].memory()
         return tensor
 
 
 def empty(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: devices.DeviceLike) -> torch.Tensor:
-    return Blueprint(shape, strides, dtype, devices.index_of(device)).create([])
+    return Blueprint(shape, strides, dtype, devices.index_of(device)).allocate()
+
+
+def borrowed(
+    place: Place | None, offset: int, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, index: int
+) -> torch.Tensor:
+    """A tensor in a place that a queued operator holds."""
+    if place is None:
+        return empty(shape, strides, dtype, index)
+    loan = _Loan(place)
+    tensor = memory.tensor_maker(shape, strides, dtype, index)(loan.number << OFFSET_BITS | offset)
+    tensor.untyped_storage().loan = loan  # type: ignore[attr-defined]
+    return tensor
 
 
 def new_storage(byte_count: int, device: torch.device) -> torch.UntypedStorage:
@@ -170,12 +225,13 @@ def new_storage(byte_count: int, device: torch.device) -> torch.UntypedStorage:
 
 def locate(tensor: torch.Tensor, *, only_reads: bool = False) -> tuple[Device, MemoryBlock, int]:
     """The device, the block, and the byte offset in it of a tensor that has elements."""
+    queue.flush()
     address = tensor.data_ptr()
     place = PLACES[address >> OFFSET_BITS]
     check_backed(tensor)
     if not only_reads:
         unshare(address >> OFFSET_BITS)
-    return devices.opened(place.device_index), place.block, address & OFFSET_MASK
+    return place.device, place.memory(), address & OFFSET_MASK
 
 
 def check_backed(tensor: torch.Tensor) -> None:
@@ -183,7 +239,9 @@ def check_backed(tensor: torch.Tensor) -> None:
     address, needed = tensor.data_ptr(), span(tensor.shape, tensor.stride()) * tensor.itemsize
     _NOTES.pop(address >> OFFSET_BITS, None)
     place = PLACES.get(address >> OFFSET_BITS)
-    if needed and (place is None or (address & OFFSET_MASK) + needed > place.block.size):
+    if place and place.size < 0:
+        raise RuntimeError("this tensor has no values: the device failed on its operator, and raised that earlier")
+    if needed and (place is None or (address & OFFSET_MASK) + needed > place.size):
         raise RuntimeError("this tensor reaches beyond its storage, which was resized or freed; resize it back first")
 
 
@@ -206,11 +264,12 @@ def resized(storage: torch.UntypedStorage, byte_count: int) -> torch.UntypedStor
     lease = getattr(storage, "lease", None)
     if lease is None:
         raise RuntimeError("Trying to resize storage that is not resizable")
+    queue.flush()
     unshare(lease.number)
-    index = PLACES[lease.number].device_index
-    other = _lease(lease.device, index, byte_count)
-    old, new = PLACES[lease.number], PLACES[other.number]
-    lease.device.copy(old.block, new.block, min(old.block.size, new.block.size))
+    old = PLACES[lease.number]
+    other, index = _lease(old.device, old.device_index, byte_count), old.device_index
+    new = PLACES[other.number]
+    old.device.copy(old.memory(), new.memory(), min(old.memory().size, new.memory().size))
     new.needs_check = True
     # `other` takes the old block with it.
     PLACES[lease.number], PLACES[other.number] = new, old

@@ -33,7 +33,7 @@ class Event(_Event):
         self._time: float | None = None
 
     def record(self, stream: Any = None) -> None:
-        self._device = devices.opened(None if stream is None else stream.device)
+        self._device = devices.flushed(None if stream is None else stream.device)
         self._marker, self._recorder = self._device.marker(), self._device.faults.here.record
         if self._enable_timing:
             self.synchronize()
@@ -74,7 +74,7 @@ class Stream(_Stream):
         devices.current.index = self._outer_devices.pop()
 
     def synchronize(self) -> None:
-        devices.opened(self.device).synchronize()
+        devices.flushed(self.device).synchronize()
 
     def query(self) -> bool:
         return self.record_event().query()

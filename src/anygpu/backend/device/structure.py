@@ -59,7 +59,7 @@ def _empty(
     **_: Any,
 ) -> torch.Tensor:
     layout = tuple(shape), None if strides is None else tuple(strides), memory_format
-    tensor = _blueprint(*layout, dtype or torch.get_default_dtype(), devices.index_of(device)).create([])
+    tensor = _blueprint(*layout, dtype or torch.get_default_dtype(), devices.index_of(device)).allocate()
     if _is_deterministic():
         _fill_from(tensor, 0)
     return tensor

@@ -219,7 +219,7 @@ def _barrier(
 ) -> Future[Any]:
     """Meets the barriers that name no device, which PyTorch sends over the host's connections."""
     link_of(group).drain()
-    devices.opened(tensor.device).synchronize()
+    devices.flushed(tensor.device).synchronize()
     options = dist.BarrierOptions()
     options.timeout = datetime.timedelta(milliseconds=timeout)
     return c10d.host_backend(group).barrier(options).get_future()

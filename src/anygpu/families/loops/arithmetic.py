@@ -124,7 +124,7 @@ def in_graph(trial: Trial, dtype: DType) -> list[tuple[Node, np.ndarray]]:
     common = [FUNCTIONS[name] for name in sorted(COMMON)]
     if dtype is float64:
         return [_added(trial, (*_FLOATS, *common), dtype)]
-    return [_added(trial, (*_FLOATS, *_ROUNDINGS, *common), float32), _added(trial, _INTEGERS, int64)]
+    return [_added(trial, (*_FLOATS, *common), float32), _added(trial, _INTEGERS, int64)]
 
 
 def checked(trial: Trial, pairs: Sequence[tuple[Node, np.ndarray]], dtype: DType) -> float:
@@ -136,6 +136,11 @@ def checked(trial: Trial, pairs: Sequence[tuple[Node, np.ndarray]], dtype: DType
         for line in zip(*(each.reshape(-1, each.shape[-1]) for each in (found, exact)), strict=True)
     )
     return compare(*zip(*lines, strict=True), dtype)  # type: ignore[call-arg,arg-type]
+
+
+def halves(device: Device) -> float:
+    trial = Trial(device)
+    return checked(trial, [_added(trial, _ROUNDINGS, float32)], float32)
 
 
 def doubles(device: Device) -> float:

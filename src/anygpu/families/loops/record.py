@@ -29,7 +29,8 @@ def _essentials(device: Device) -> float:
 
 
 ESSENTIAL = {"arithmetic and loops": KnownAnswer(_essentials)}
-DOUBLES = "float64 arithmetic"
+DOUBLES, HALVES = "float64 arithmetic", "rounding to half precision"
+_HALVES = {HALVES: KnownAnswer(arithmetic.halves, last_resort=HALVES)}
 _DOUBLES = {DOUBLES: KnownAnswer(arithmetic.doubles, last_resort=DOUBLES)}
 
 
@@ -38,8 +39,8 @@ def answers_for(calls: Iterable[KernelCall], functions: Iterable[tuple[str, DTyp
 
     Each is its own last resort: if it fails, only the kernels that need it go.
     """
-    has_doubles = any(buffer.dtype is float64 for call in calls for buffer in call.buffers)
-    answers = dict(_DOUBLES) if has_doubles else {}
+    dtypes = {buffer.dtype for call in calls for buffer in call.buffers}
+    answers = (_DOUBLES if float64 in dtypes else {}) | (_HALVES if any(each.is_half for each in dtypes) else {})
     for name, dtype in sorted((each for each in functions if each[0] in _RARE_FUNCTIONS), key=str):
         check, label = partial(arithmetic.function, name=name, dtype=dtype), f"{name} in {dtype}"
         answers[label] = KnownAnswer(check, last_resort=label)
@@ -47,5 +48,5 @@ def answers_for(calls: Iterable[KernelCall], functions: Iterable[tuple[str, DTyp
 
 
 GENERATED_LOOPS = Family(
-    LOOPS, lambda capabilities: ESSENTIAL | (_DOUBLES if capabilities.float64 else {}), lambda *_: ESSENTIAL
+    LOOPS, lambda capabilities: ESSENTIAL | _HALVES | (_DOUBLES if capabilities.float64 else {}), lambda *_: ESSENTIAL
 )

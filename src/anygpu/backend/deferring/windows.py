@@ -1,0 +1,87 @@
+"""Recognises a window of operators that has come before, and gives the fused Plans that serve it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from anygpu.backend.deferring import fusing
+from anygpu.backend.deferring.fusing import Part
+from anygpu.backend.deferring.queue import OFTEN, Entry, Era, Job
+from anygpu.compiler.plan_cache import PlanCache
+from anygpu.runtime.findings import FUSION
+
+_REMEMBERED_SIGHTINGS = 4096
+
+
+class _Planned:
+    __slots__ = ("is_ready", "parts")
+
+    def __init__(self, parts: list[Part]) -> None:
+        self.parts = parts
+        self.is_ready = all(part.fused is None or part.fused.is_ready for part in parts)
+
+    def prepare(self) -> None:
+        self.parts = [part.prepared() for part in self.parts]
+        self.is_ready = True
+
+
+_planned: PlanCache[_Planned] = PlanCache()
+#: By a key's hash, the era in which it came last, and how often it has come.
+_sightings: dict[int, tuple[Era, int]] = {}
+
+
+def _key(window: Sequence[Entry]) -> tuple[Any, ...]:
+    """The operators, which of their tensors share memory and at what distance, and which results are still held."""
+    key: list[Any] = []
+    firsts: dict[Any, tuple[int, int]] = {}
+    for step, values in window:
+        key.append(step)
+        for at in step.places:
+            if first := firsts.get(values[at]):
+                key += first[0], values[at + 1] - first[1]
+            else:
+                firsts[values[at]] = len(firsts), values[at + 1]
+                key.append(None)
+        for at in step.results:
+            key.append(values[at].is_held)
+    return tuple(key)
+
+
+def _is_due(key: tuple[Any, ...], era: Era) -> bool:
+    if len(_sightings) >= _REMEMBERED_SIGHTINGS:
+        _sightings.clear()
+    last, count = _sightings.get(number := hash(key), (era, 0))
+    _sightings[number] = era, count + 1
+    return count >= OFTEN or era.soon_follows(last)
+
+
+def regrouped(window: Sequence[Entry], era: Era) -> Sequence[Job]:
+    """The jobs that do a window's work. They give the same bits whether they are fused or not."""
+    key = _key(window)
+    planned = _planned.get(key)
+    if planned is None:
+        if not (_is_due(key, era) and all(step.is_ready and step.can_be_traced_now for step, _ in window)):
+            return window
+        if FUSION in window[0][0].device.capabilities.turned_off:
+            return window
+        parts = fusing.parts(window)
+        # The garbage collector may have dropped a result meanwhile.
+        if key != _key(window):
+            return window
+        planned = _planned.add(key, _Planned(parts))
+    if not planned.is_ready:
+        # Until then, the other windows that recur can add their kernels to the batch.
+        if not _is_due((key,), era):
+            return window
+        planned.prepare()
+    jobs: list[Job] = []
+    for start, stop, fused in planned.parts:
+        if fused is None:
+            jobs += window[start:stop]
+        else:
+            every_value: list[Any] = []
+            for _, values in window[start:stop]:
+                every_value += values
+            jobs.append((fused, [*fused.pick(every_value)]))
+    return jobs
