@@ -4,7 +4,6 @@ import getpass
 import json
 import platform
 import re
-import sys
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -80,13 +79,12 @@ def found(index=0):
 def test_the_child_examines_the_device_that_was_meant_or_none(monkeypatch):
     real = discovery.describe(0)
     other = replace(real, capabilities=replace(real.capabilities, identity=Identity("another", "driver")))
-    first, second = (replace(real, handle=handle) for handle in ("first card", "second card"))
+    first, second = discovery.numbered([replace(real, handle=handle) for handle in ("first card", "second card")])
     monkeypatch.setattr(examination, "Device", lambda description: SimpleNamespace(description=description))
-    monkeypatch.setattr(sys, "argv", ["child", "1"])
 
     def examined(*descriptions):
         monkeypatch.setattr(discovery, "_inventory", discovery.Inventory(list(descriptions), []))
-        return child._open(real.capabilities).description.handle
+        return child._open(second.capabilities).description.handle
 
     assert [examined(first, second), examined(first, other), examined(first)] == ["second card", *["first card"] * 2]
     with pytest.raises(SystemExit, match="was not found"):

@@ -148,6 +148,13 @@ def test_only_what_is_used_is_proven_and_only_once(new_device, pretend):
     assert [answer.family for answer in asked] == ["loops", "matmul"]
 
 
+def test_one_mishap_is_no_verdict(new_device, pretend):
+    asked = pretend(lambda *_: len(asked) == 1)
+    device = new_device()
+    assert_matches_cpu(lambda x: x + 1, torch.randn(5), device=device, gradients=False)
+    assert (len(asked), turned_off(device)) == (2, set())
+
+
 def test_a_function_that_fails_takes_only_its_own_kernels_along(new_device, pretend):
     pretend(lambda answer, _: answer.last_resort == "atan2 in float32")
     device, x = new_device(), torch.randn(16, 16)

@@ -100,8 +100,13 @@ def _planned(call: _Call, tracer: Tracer, inputs: Inputs, result: Any, device: t
     metas = [meta if _is_plain(meta) else tracer.call(torch.ops.aten.clone.default, meta) for meta in metas]
     blueprints = [storage.Blueprint(meta.shape, meta.stride(), meta.dtype, index) for meta in metas]
     outputs = output_storages(tracer, [*map(as_reals, metas)], set(inputs.storages))
-    # Only the caller of one of our own kernels knows what can take its place, so that must hear of a failure.
-    waits = call.waits or (op.namespace == NAME and any(isinstance(each, Handwritten) for each in inputs.graph.steps))
+    # Only the caller of one of our own kernels knows what can take its place, so that must hear of a failure. And only
+    # at the call is the generator at hand.
+    waits = (
+        call.waits
+        or bool(tracer.seeds)
+        or (op.namespace == NAME and any(isinstance(each, Handwritten) for each in inputs.graph.steps))
+    )
     try:
         plan = TensorPlan(inputs, dict(zip(outputs, blueprints, strict=True)), tracer.seeds, waits=waits)
     except TypeError as needs_float64:

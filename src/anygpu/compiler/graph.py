@@ -142,6 +142,8 @@ class Graph:
         self.claimed: set[Storage] = set()
         #: The operator that is being added.
         self.origin = ""
+        #: Whether each kernel's inputs may be freed after it, so that large results should not be made side by side.
+        self.frees_inputs = False
         #: Work that several steps can share, by whatever key its maker chose.
         self.shared: dict[Hashable, Any] = {}
         self._snapshots: dict[tuple[Storage, int], Storage] = {}

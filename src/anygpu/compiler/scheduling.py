@@ -60,7 +60,9 @@ def _call(kernel: Kernel, kept: Collection[Storage], capabilities: Capabilities)
     return kernel.call
 
 
-def _alike(kernels: Sequence[Kernel], calls: Sequence[KernelCall], kept: Collection[Storage]) -> Iterator[list[int]]:
+def _alike(
+    kernels: Sequence[Kernel], calls: Sequence[KernelCall], kept: Collection[Storage], frees_inputs: bool
+) -> Iterator[list[int]]:
     """Gathers independent loops of one program, such as an optimizer's updates, at the place of the first."""
     groups: list[list[int]] = []
     places: defaultdict[Hashable, list[int]] = defaultdict(list)
@@ -71,7 +73,8 @@ def _alike(kernels: Sequence[Kernel], calls: Sequence[KernelCall], kept: Collect
         fresh = {storage for step in steps if not step.overwrites for storage in step.writes if storage in kept}
         is_light = sum(storage.length * storage.dtype.size for storage in fresh) <= _SMALL_BYTES
         earlier = places[call.key] if isinstance(kernel, Fused) else []
-        place = next((at for at in earlier if at > earliest and (is_light or at == len(groups) - 1)), len(groups))
+        first = earliest + 1 if is_light else max(earliest + 1, len(groups) - (not frees_inputs))
+        place = next((at for at in earlier if at >= first), len(groups))
         if place == len(groups):
             groups.append([])
             earlier.append(place)
@@ -108,7 +111,7 @@ def schedule(graph: Graph, external: Collection[Storage]) -> list[Scheduled]:
     (kernels, kept), capabilities = _kernels(graph, external), graph.capabilities
     calls = [_call(kernel, kept, capabilities) for kernel in kernels]
     result = []
-    for group in _alike(kernels, calls, kept):
+    for group in _alike(kernels, calls, kept, graph.frees_inputs):
         slots = batch_slots(calls[group[0]], len(group), capabilities)
         for part in (group[start : start + slots] for start in range(0, len(group), slots)):
             call = batched_call([calls[number] for number in part], slots) if slots > 1 else calls[part[0]]

@@ -1,8 +1,7 @@
-"""The child process in which checks run: `python -m anygpu.doctor.child INDEX`."""
+"""The child process in which checks run: `python -m anygpu.doctor.child`."""
 
 from __future__ import annotations
 
-import sys
 import warnings
 
 from anygpu import backend
@@ -13,7 +12,7 @@ from anygpu.runtime.device import Device
 
 def _open(capabilities: Capabilities) -> Device:
     """The examined device becomes `anygpu:0`, with these capabilities whatever was found earlier."""
-    device, found = examination.open_identified(capabilities, int(sys.argv[1])), discovery.inventory()
+    device, found = examination.open_identified(capabilities), discovery.inventory()
     found.descriptions, found.opened = [device.description], {0: device}
     return device
 

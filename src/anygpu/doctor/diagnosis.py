@@ -38,7 +38,6 @@ class Doctor:
     """One child serves until a check fails in it, so no check meets a driver that an earlier one has harmed."""
 
     def __init__(self, index: int) -> None:
-        self._index = index
         self._capabilities = discovery.describe(index).capabilities
         self.checks = checks(self._capabilities)
         self._examiner: Examiner | None = None
@@ -98,7 +97,7 @@ class Doctor:
         turned_off -= {safeguards.everything(answer.family) for answer in self.checks.values()}
         if self._examiner is None or turned_off != self._paths_off_in_child:
             self._dismiss_child()
-            command = children.command(CHILD, str(self._index))
+            command = children.command(CHILD)
             # No check may pass by running on the CPU.
             self._examiner = Examiner(findings.without(self._capabilities, turned_off), command, ANYGPU_STRICT="1")
             self._paths_off_in_child = turned_off

@@ -35,7 +35,7 @@ def verdict(diagnosis: Diagnosis) -> str:
 
 def _facts(description: Description) -> dict[str, object]:
     limits = dataclasses.asdict(description.capabilities)
-    del limits["identity"], limits["turned_off"], limits["needs_self_test"]
+    del limits["identity"], limits["turned_off"], limits["needs_self_test"], limits["card"]
     return {
         "device": f"{description.name} ({description.kind}, {description.vendor})",
         "driver": f"{description.platform} {description.driver}",

@@ -122,7 +122,9 @@ class Prover:
 
     def judge(self, name: str, answer: KnownAnswer, capabilities: Capabilities) -> Verdict:
         """Raises RuntimeError, and remembers nothing, if the child lacks memory or is stopped from outside."""
-        verdict = Verdict(fault := self._fault(answer, capabilities, frozenset()))
+        # A signal to the whole job, or a passing shortage, must not decide for good.
+        fault = self._fault(answer, capabilities, frozenset()) and self._fault(answer, capabilities, frozenset())
+        verdict = Verdict(fault)
         if fault:
             paths = (path for path in paths_of(answer, capabilities) if path not in capabilities.turned_off)
             remedy = cheapest_remedy(paths, lambda off: not self._fault(answer, capabilities, off))

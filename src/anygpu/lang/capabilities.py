@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 
@@ -57,6 +57,8 @@ class Capabilities:
     #: The paths that failed a known answer, as `anygpu.runtime.findings` and `anygpu.families.safeguards` name them.
     turned_off: frozenset[str] = frozenset()
     identity: Identity = Identity()  # noqa: RUF009
+    #: Which of the machine's cards with this identity, so that a child process opens the same.
+    card: int = field(default=0, compare=False)
 
     @property
     def is_real_gpu(self) -> bool:

@@ -54,10 +54,15 @@ class Compilers:
         """Raises BuildError. Gives None where a second process cannot use the device, as in NVIDIA's exclusive mode."""
         if not self._can_start:
             return None
+        ask = functools.partial(
+            self.examiners.ask, functools.partial(_compile, source, names, optimises), PATIENCE_SECONDS
+        )
         try:
-            binary, complaint = self.examiners.ask(
-                functools.partial(_compile, source, names, optimises), PATIENCE_SECONDS
-            )
+            try:
+                binary, complaint = ask()
+            except Unable:
+                # It was stopped from outside, which says nothing about the source.
+                binary, complaint = ask()
         except CannotStart as error:
             _log.warning("anygpu compiles for %s in this process, which a crash would end: %s", self._chip, error)
             self._can_start = False

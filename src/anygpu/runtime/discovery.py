@@ -36,6 +36,15 @@ class Inventory:
     duplicates: list[Description] = field(default_factory=list)
 
 
+def numbered(descriptions: list[Description]) -> list[Description]:
+    """Tells equal cards apart."""
+    identities = [each.capabilities.identity for each in descriptions]
+    return [
+        replace(each, capabilities=replace(each.capabilities, card=identities[:at].count(identities[at])))
+        for at, each in enumerate(descriptions)
+    ]
+
+
 def rank(descriptions: list[Description]) -> list[Description]:
     """Sorts by kind, matrix instructions, the makers' own drivers, and memory, which tracks a card's class."""
 
@@ -98,7 +107,8 @@ def _survey() -> Inventory:
             problems.append(f"Skipped the device {name} of {verdict.library}: {problem}")
     working = [verdict for verdict in verdicts if verdict.is_worth_loading]
     broken = {name for verdict in working for name in verdict.device_problems}
-    ranked, duplicates = without_duplicates(rank([d for d in drivers.describe(working) if d.title not in broken]))
+    usable = [each for each in drivers.describe(working) if each.title not in broken]
+    ranked, duplicates = without_duplicates(rank(numbered(usable)))
     chosen = select(ranked, os.environ.get("ANYGPU_DEVICES", ""), duplicates) if ranked else []
     return Inventory(chosen, problems, duplicates=duplicates)
 

@@ -16,12 +16,11 @@ from anygpu.runtime.errors import OutOfDeviceMemory
 from anygpu.runtime.examiner import ANSWER_MARK, Fault
 
 
-def open_identified(capabilities: Capabilities, likely_index: int = 0) -> Device:
-    """Opens the chip and driver that the capabilities name. An index only tells equal cards apart, since this
-    process may have found other devices than its parent did.
-    """
+def open_identified(capabilities: Capabilities) -> Device:
+    """Opens the chip and driver that the capabilities name, and of equal cards the same one if it is found."""
     wanted, found = capabilities.identity._replace(profile=""), discovery.inventory()
-    for description in (*found.descriptions[likely_index:][:1], *found.descriptions, *found.duplicates):
+    every = *found.descriptions, *found.duplicates
+    for description in sorted(every, key=lambda each: each.capabilities.card != capabilities.card):
         if description.capabilities.identity._replace(profile="") == wanted:
             return Device(replace(description, capabilities=capabilities))
     raise SystemExit(f"{wanted.chip} was not found")

@@ -12,6 +12,7 @@ from typing import Any
 
 #: What Python exits with when it cannot flush a standard stream.
 _FAILED = 120
+_before_checks: list[Callable[[], None]] = []
 
 
 class _Last:
@@ -54,10 +55,18 @@ def fail_for(problems: list[str]) -> None:
         print(*problems, sep="\n", file=stream)
 
 
+def before_faults_are_checked(action: Callable[[], None]) -> None:
+    """At exit, and at the end of a forked worker."""
+    atexit.register(action)
+    _before_checks.append(action)
+
+
 def check_forked_worker(find_problems: Callable[[], list[str]]) -> None:
     """Does for a worker that `multiprocessing` has forked what `fail_for` does. It leaves by `os._exit` in any case."""
 
     def check() -> None:
+        for action in _before_checks:
+            action()
         if problems := find_problems():
             print(end="", flush=True)
             print(*problems, sep="\n", file=sys.stderr, flush=True)

@@ -63,7 +63,7 @@ _LIMITS: dict[str, Callable[[Capabilities], Capabilities]] = {
 
 
 def _impose(name: str, real: Capabilities) -> Capabilities:
-    return replace(_LIMITS[name](real), identity=real.identity._replace(profile=name))
+    return replace(_LIMITS[name](real), identity=real.identity._replace(profile=name), card=real.card)
 
 
 PROFILES = {name: partial(_impose, name) for name in _LIMITS}

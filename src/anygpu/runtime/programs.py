@@ -124,7 +124,9 @@ class Programs:
         with self._lock, keeping_signal_handlers(), progress.Line(len(self._wished)) as line:
             batches, pool = [*self._batches([*self._wished.values()], workers)], ThreadPoolExecutor(workers)
             try:
-                outcomes = (pool.map if len(batches) > 1 else map)(self._compile, batches)
+                # A pool takes no work once the main thread has ended.
+                is_parallel = len(batches) > 1 and threading.main_thread().is_alive()
+                outcomes = (pool.map if is_parallel else map)(self._compile, batches)
                 for batch, outcome in zip(batches, outcomes, strict=True):
                     for number, wanted in enumerate(batch):
                         try:

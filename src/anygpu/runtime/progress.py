@@ -15,7 +15,7 @@ class Line:
         self._ended, self._thread = threading.Event(), threading.Thread(target=self._show, daemon=True)
 
     def __enter__(self) -> Self:
-        if self._total and sys.stderr and sys.stderr.isatty():
+        if self._total and sys.stderr and sys.stderr.isatty() and threading.main_thread().is_alive():
             self._thread.start()
         return self
 

@@ -101,6 +101,41 @@ def test_an_update_of_a_product_becomes_its_epilogue():
     torch.testing.assert_close(found[0].cpu(), expected)
 
 
+def test_an_update_of_the_whole_keeps_an_earlier_update_of_a_part():
+    def updated(x):
+        y = x * 3
+        y[0] = 5
+        return y.neg_(), (x @ x).fill_diagonal_(9).relu_()
+
+    x = torch.randn(9, 9)
+    with fusing_at_once():
+        torch.testing.assert_close(updated(x.to(NATIVE)), updated(x), check_device=False)
+
+
+def test_results_that_replace_their_operands_in_turn_raise_the_peak_by_one():
+    tensors = [torch.ones(MEGA).to(NATIVE) for _ in range(6)]
+    torch.anygpu.reset_peak_memory_stats()
+    with fusing_at_once():
+        for number in range(6):
+            tensors[number] = tensors[number] + 1
+    assert torch.anygpu.max_memory_allocated() - torch.anygpu.memory_allocated() == tensors[0].nbytes
+
+
+def test_a_signal_handler_may_read_while_kernels_are_compiled(monkeypatch):
+    x, prepare, found = torch.ones(3, 19).to(NATIVE), TensorPlan.prepare, []
+
+    def interrupted(plan):
+        monkeypatch.undo()
+        found.append(y.cpu())
+        prepare(plan)
+
+    with monkeypatch.context() as patch:
+        patch.setattr("anygpu.families.first_use.is_at_hand", lambda *_: False)
+        y = x + x
+    monkeypatch.setattr(TensorPlan, "prepare", interrupted)
+    assert y.cpu().eq(2).all() and found[0].eq(2).all()
+
+
 def test_arguments_are_taken_at_the_call():
     x, number = torch.ones(5).to(NATIVE), torch.tensor(2.0)
     with fusing_at_once():
@@ -182,6 +217,9 @@ def test_work_that_finds_no_room_twice_is_given_up(monkeypatch):
     with pytest.raises(torch.OutOfMemoryError):
         total += (large := x.cumsum(0)).sum()
         queue.flush()
+    with pytest.raises(RuntimeError, match="has no values"):
+        large[:4096].fill_(7)
+        queue.flush()
     assert total.item() == 0
     with pytest.raises(RuntimeError, match="has no values"):
         large.cpu()
@@ -214,6 +252,16 @@ def test_an_operator_whose_kernel_fails_after_the_call_is_served_another_way(mon
         patch.setattr(TensorPlan, "prepare", refuse)
         found = given.cpu()
     torch.testing.assert_close(found, x + 0.5 * torch.lerp(x, x.flip(0), 0.25) ** 2)
+
+
+@pytest.mark.slow
+def test_a_thread_that_outlives_the_main_one_can_compile(tmp_path):
+    script = """
+        import threading, torch, anygpu
+        x = torch.ones(5).to("anygpu")
+        threading.Thread(target=lambda: [threading.main_thread().join(), print((x + 1).sum().item())]).start()
+    """
+    assert run_python(script, ANYGPU_CACHE_DIR=str(tmp_path)).stdout == "10.0\n"
 
 
 def test_one_setting_launches_each_operator_at_once():

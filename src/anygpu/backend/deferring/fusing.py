@@ -138,6 +138,7 @@ class _Trace:
         self.picks: list[int] = []
         #: For each operator, the loops in which it reduces.
         self.sums: list[list[Loop]] = []
+        inputs.graph.frees_inputs = not entries[0][0].is_wide
         self._add_inputs()
         for position in range(len(entries)):
             try:
@@ -209,8 +210,9 @@ class _Trace:
 
     def _make_lazy(self, tensor: torch.Tensor) -> None:
         """An update then makes a new value and overwrites nothing, so it can be a product's epilogue."""
-        base = self._tracer.base(tensor)
-        lazy = self._inputs.graph.reindex(base, base.shape, lambda index: index)
+        base, graph = self._tracer.base(tensor), self._inputs.graph
+        # The base itself keeps the values from before any update of a part.
+        lazy = graph.reindex(graph.view(base, base.shape, base.strides, 0), base.shape, lambda index: index)
         lazy.strides = base.strides
         self._tracer.bind(tensor, lazy)
 

@@ -9,7 +9,6 @@ Whatever reaches a tensor's memory by another route, or waits for a device, must
 
 from __future__ import annotations
 
-import atexit
 import os
 import threading
 from abc import ABC, abstractmethod
@@ -21,6 +20,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from anygpu.backend.private import interrupts
 from anygpu.backend.private.compilation import hide_from_dynamo
 from anygpu.compiler.plan import Progress
+from anygpu.runtime import exiting
 from anygpu.runtime.device import Device
 from anygpu.runtime.errors import OutOfDeviceMemory
 from anygpu.runtime.faults import Record
@@ -87,6 +87,7 @@ class _State:
         self.era = Era(0, 0)
         #: Only operators of one kind share a window: on long lists or not, and in a loop or not.
         self.kind = False, False
+        self.failed_once: Work | None = None
         self.is_launching = self.is_replaying = self.ran_out_of_memory = False
 
 
@@ -160,19 +161,32 @@ def _regroup(state: _State, window: list[Entry]) -> None:
 
 def _launch_jobs(state: _State, *, waits: bool) -> None:
     while state.jobs:
-        if not state.jobs[0][0].is_ready:
-            if not waits and len(state.jobs) < _MOST_WAITING_JOBS:
-                return
-            state.jobs[0][0].prepare()
-        _launch_first(state)
+        if state.jobs[0][0].is_ready:
+            _launch_first(state)
+        elif waits or len(state.jobs) >= _MOST_WAITING_JOBS:
+            _prepare_first(state)
+        else:
+            return
     state.promised_bytes, state.record = 0, None
+
+
+def _prepare_first(state: _State) -> None:
+    """A signal handler may flush meanwhile, or raise. Only an error that comes again is the job's own."""
+    job = state.jobs[0]
+    try:
+        job[0].prepare()
+    except Exception:
+        if state.jobs and state.jobs[0] is job and state.failed_once is job[0]:
+            _lose_first(state)
+        state.failed_once = job[0]
+        raise
 
 
 def _try_again(state: _State) -> None:
     """Follows an OutOfMemoryError. The program has heard of that, so what fails again is given up without another."""
     _drop_unneeded(state)
     while state.jobs:
-        state.jobs[0][0].prepare()
+        _prepare_first(state)
         try:
             _end_window(state, waits=False)
         except OutOfDeviceMemory:
@@ -189,6 +203,9 @@ def _queue_jobs(state: _State, jobs: Sequence[Job]) -> None:
 
 @interrupts.shielded
 def _launch_first(state: _State) -> None:
+    if not (state.jobs and state.jobs[0][0].is_ready):
+        # A signal handler has come first.
+        return
     work, values = state.jobs[0]
     launched, state.is_launching = work.device.launch_count, True
     try:
@@ -267,6 +284,6 @@ def _stop_deferring() -> None:
 
 
 hide_from_dynamo(flush)
-atexit.register(_flush_faults)
+exiting.before_faults_are_checked(_flush_faults)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_stop_deferring)

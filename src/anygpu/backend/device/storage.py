@@ -48,11 +48,18 @@ class Place:
     @interrupts.shielded
     def memory(self) -> MemoryBlock:
         if self.block is None:
-            self.block = self.device.allocator.allocate(max(self.size, 0))
+            self.check_values()
+            self.block = self.device.allocator.allocate(self.size)
         return self.block
 
+    def check_values(self) -> None:
+        if self.size < 0:
+            raise RuntimeError("this tensor has no values: the device failed on its operator, and raised that earlier")
+
+    @interrupts.shielded
     def lose(self) -> None:
-        self.size, self.needs_check = -1, True
+        self.__del__()
+        self.block, self.size, self.needs_check = None, -1, True
 
     # Ctrl-C in here would be lost.
     @interrupts.shielded
@@ -239,8 +246,8 @@ def check_backed(tensor: torch.Tensor) -> None:
     address, needed = tensor.data_ptr(), span(tensor.shape, tensor.stride()) * tensor.itemsize
     _NOTES.pop(address >> OFFSET_BITS, None)
     place = PLACES.get(address >> OFFSET_BITS)
-    if place and place.size < 0:
-        raise RuntimeError("this tensor has no values: the device failed on its operator, and raised that earlier")
+    if place:
+        place.check_values()
     if needed and (place is None or (address & OFFSET_MASK) + needed > place.size):
         raise RuntimeError("this tensor reaches beyond its storage, which was resized or freed; resize it back first")
 
