@@ -11,6 +11,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+from anygpu.backend.deferring import queue, windows
 from anygpu.runtime import discovery
 from anygpu.runtime.profiles import PROFILES
 
@@ -26,6 +27,14 @@ settings.load_profile("anygpu")
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _no_loop_across_tests():
+    """Tests with the same calls would otherwise pass for a loop, and what one finds fused would depend on the others."""
+    yield
+    queue.flush()
+    windows._sightings.clear()
 
 
 @pytest.fixture(autouse=True)

@@ -12,7 +12,11 @@ needs_oclgrind = pytest.mark.skipif(not DRIVER.exists(), reason="Oclgrind is not
 PRELUDE = """
 import torch, anygpu
 from torch.nn import functional as F
-from anygpu.runtime import allocator
+from dataclasses import replace
+from anygpu.runtime import allocator, discovery
+found = discovery.inventory().descriptions
+# A proof takes long here, and its remedies would hide what is looked for.
+found[0] = replace(found[0], capabilities=replace(found[0].capabilities, needs_self_test=False))
 allocator.GUARD_BYTES, allocator._ALIGNMENT, allocator._SEGMENT_BYTES = 0, 16, range(0)
 kept = []
 

@@ -21,6 +21,8 @@ from anygpu.runtime.errors import BuildError, Unsuitable
 from anygpu.runtime.signals import keeping_signal_handlers
 
 _BATCH_KERNELS = 16
+#: Less source than this compiles in little more than a program's fixed time.
+_WORTH_A_WORKER = 24_000
 #: Of binaries and sources, for each device. A program that makes way lives on in its Plans, and on disk.
 _LIMIT_BYTES = 64 << 20
 #: What is tried, in turn, for a kernel that the compiler fails on.
@@ -115,7 +117,8 @@ class Programs:
             alike = sorted(
                 (each for each in unbuilt if each.optimises is optimises), key=lambda each: -len(each.source)
             )
-            count = min(len(alike), -(-len(alike) // (_BATCH_KERNELS * workers)) * workers)
+            busy = min(workers, 1 + sum(len(each.source) for each in alike) // _WORTH_A_WORKER)
+            count = min(len(alike), -(-len(alike) // (_BATCH_KERNELS * busy)) * busy)
             yield from (alike[first::count] for first in range(count))
 
     def compile_wished(self) -> dict[Hashable, Unsuitable]:

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from programs.deferral import undeferred
 from support import HOPPER, MINIMAL, NATIVE, assert_matches_cpu, results
 from torch import nn
 from torch.nn.utils import rnn
@@ -262,7 +263,8 @@ def test_new_lengths_take_no_more_launches_and_compile_nothing():
         torch.anygpu.synchronize(NATIVE)
         return device.launch_count - before, device.programs.compiled + device.programs.loaded
 
-    assert counts([19, 18, 9, 9, 4, 1, 1]) == counts([30, 12, 11, 7, 5, 3, 2, 2])
+    with undeferred():
+        assert counts([19, 18, 9, 9, 4, 1, 1]) == counts([30, 12, 11, 7, 5, 3, 2, 2])
 
 
 @pytest.mark.parametrize("batch_first", [False, pytest.param(True, marks=slow)])

@@ -17,9 +17,12 @@ from anygpu.backend.tensor_plan import Inputs, TensorPlan
 from anygpu.compiler.plan import Progress
 from anygpu.compiler.steps import Loop
 from anygpu.lang.ir import KernelError
+from anygpu.runtime import footprint
 
 #: With more tensors an operator works on lists, and shares a window only with its like.
 _MOST_TENSORS = 32
+#: What a step holds of the host's memory, and what each of its tensors adds.
+_STEP_BYTES, _TENSOR_BYTES = 1500, 400
 _Generator = torch.Generator
 
 
@@ -78,6 +81,7 @@ class Step(queue.Work):
         self.era, self._era_count, self.kind = queue.Era(-99, -99), 0, (self.is_wide, False)
         #: How each of its sums is ordered in its own Plan, once a window has asked.
         self.sum_orders: list[Hashable] | None = None
+        footprint.note(_STEP_BYTES + _TENSOR_BYTES * len(tensors))
 
     def _noted(self, value: Any, floats_are_late: bool) -> Any:
         at = 2 * len(self.taken) + len(self.numbers)
