@@ -31,7 +31,7 @@ def _seeded():
 
 @pytest.fixture(autouse=True)
 def _no_loop_across_tests():
-    """Tests with the same calls would otherwise pass for a loop, and what one finds fused would depend on the others."""
+    """Tests with the same calls would otherwise pass for a loop, and what is fused would depend on their order."""
     yield
     queue.flush()
     windows._sightings.clear()

@@ -1,7 +1,7 @@
 """Tells caches how much of the host's memory their entries hold, which Python cannot see through closures and drivers.
 
-Launches and programs are mostly made just before the Plan that holds them is cached. So each notes its bytes here, and the
-next entry claims all that its thread has noted.
+Launches and programs are mostly made just before the Plan that holds them is cached. So each notes its bytes here,
+and the next entry claims all that its thread has noted.
 """
 
 from __future__ import annotations
