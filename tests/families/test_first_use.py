@@ -169,6 +169,14 @@ def test_a_kernel_above_its_own_limit_gets_a_smaller_workgroup(new_device, prete
     assert_matches_cpu(lambda x: x.sum(1), torch.randn(16, 300), device=new_device(on_gpu=True), gradients=False)
 
 
+@pytest.mark.slow
+def test_one_child_proves_each_profile_within_its_own_limits(new_device):
+    x = torch.randn(16, 16)
+    for device in (new_device(on_gpu=True), new_device()):
+        assert_matches_cpu(lambda x: x @ x, x, device=device, gradients=False)
+        assert not turned_off(device)
+
+
 def test_where_no_child_can_start_this_process_proves_and_compiles(new_device, monkeypatch, caplog):
     monkeypatch.setattr(examiner, "CHILD", "no_such_module")
     device = new_device()

@@ -20,7 +20,7 @@ from anygpu.backend.library import aten
 from anygpu.backend.operators import functions, scalars, table
 from anygpu.backend.operators.table import COMPLEX_DTYPES, Call, Lowering, Unsupported, dtype_of
 from anygpu.backend.overlap import OverlapError, is_dense, refuse_expanded
-from anygpu.backend.private import dispatcher
+from anygpu.backend.private import dispatcher, interrupts
 from anygpu.backend.private.dispatcher import Operator, tree_leaves, tree_map_only
 from anygpu.compiler.graph import Graph, Node
 from anygpu.compiler.index import dense_strides, same_layout
@@ -82,6 +82,15 @@ class Tracer(dispatcher.DispatchMode):
         #: For each meta storage, the node that fills it, and a tensor that keeps its identity from being reused.
         self._bases: dict[int, tuple[Content, torch.Tensor]] = {}
         self._active: list[Operator] = []
+
+    # Ctrl-C inside these would leave the mode active for the program's own operators.
+    @interrupts.shielded
+    def __enter__(self) -> Any:
+        return super().__enter__()
+
+    @interrupts.shielded
+    def __exit__(self, *error: Any) -> Any:
+        return super().__exit__(*error)
 
     def __torch_dispatch__(self, op: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self.call(op, *args, **kwargs or {})

@@ -72,11 +72,13 @@ def answered(answer: KnownAnswer, capabilities: Capabilities, device: Device) ->
     """Asks the answer of a device that is there only to be examined."""
     if safeguards.needs_small_groups(answer.family, capabilities.turned_off):
         capabilities = replace(capabilities, group_size=min(capabilities.group_size, safeguards.SMALL_GROUP))
-    usual, device.capabilities = device.capabilities, replace(capabilities, needs_self_test=False)
+    # One child serves all profiles of a chip.
+    usual = device.capabilities
+    device.capabilities = device.programs.capabilities = replace(capabilities, needs_self_test=False)
     try:
         return answer.check(device)
     finally:
-        device.capabilities = usual
+        device.capabilities = device.programs.capabilities = usual
 
 
 class _Rehearsal:

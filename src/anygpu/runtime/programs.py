@@ -55,6 +55,8 @@ class Programs:
     def __init__(self, driver: Driver, description: Description, *, in_children: bool = False) -> None:
         self.driver = driver
         self._description = description
+        #: The limits that kernels are held to.
+        self.capabilities = description.capabilities
         self._compilers = compilers.shared(driver.target, description.capabilities) if in_children else None
         #: Each with the digest of its program.
         self._kernels: dict[Hashable, tuple[Kernel, str]] = {}
@@ -108,7 +110,7 @@ class Programs:
     def _wanted(self, call: KernelCall) -> _Wanted:
         if self._hopeless and call.key in self._hopeless:
             raise Unsuitable(self._hopeless[call.key], call.group_size // 2)
-        traced = call.traced(self._description.capabilities, self.driver.dialect)
+        traced = call.traced(self.capabilities, self.driver.dialect)
         return _Wanted(call, traced, traced.printed(""))
 
     def _batches(self, unbuilt: list[_Wanted], workers: int) -> Iterator[list[_Wanted]]:
