@@ -73,10 +73,8 @@ def test_losses_follow_the_cpu(build, batch, make_optimizer):
 
 
 # Each model compiles dozens of the GPU schedule's programs, which is slow on a CPU driver.
-@pytest.mark.parametrize(
-    ("build", "batch"),
-    [(gpt2, text), *(pytest.param(*case, marks=pytest.mark.slow) for case in [(llama, text), (resnet, images)])],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("build", "batch"), [(gpt2, text), (llama, text), (resnet, images)])
 def test_losses_follow_the_cpu_on_the_minimal_profile(build, batch):
     assert_follows_cpu(build(), batch(), adamw, MINIMAL)
 

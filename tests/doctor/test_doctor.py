@@ -100,6 +100,7 @@ def test_this_driver_passes():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_wrong_function_and_a_crash_are_caught_and_reported_anonymously(plant, monkeypatch, caplog):
     plant({"log(": "log2(", "lgamma(": "crash"})
     doctor("element-wise", "special functions", "copies", status=1)

@@ -12,13 +12,17 @@ from support import MINIMAL, run_python
 from anygpu.runtime import discovery
 from anygpu.runtime.opencl import properties
 
-DRIVERS = "apple", "openclon12", "rusticl", "mali", "adreno", "vega", "small_cpu"
+DRIVERS = "apple", "adreno", "vega", "small_cpu"
+#: CI trains on Mesa itself, and these differ little from the others.
+RARER = "openclon12", "rusticl", "mali"
 #: Each emulated instruction compiles for long.
 CHIPS = "volta", "turing", "ampere", "hopper", "rdna3", "rdna4", "cdna1", "cdna3", "alchemist", "battlemage"
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("profile", [*DRIVERS, *(pytest.param(each, marks=pytest.mark.exhaustive) for each in CHIPS)])
+@pytest.mark.parametrize(
+    "profile", [*DRIVERS, *(pytest.param(each, marks=pytest.mark.exhaustive) for each in RARER + CHIPS)]
+)
 def test_training_follows_the_cpu(under, profile):
     with torch.autocast("anygpu", torch.float16, enabled=profile in CHIPS):
         losses, _ = train(under(profile))

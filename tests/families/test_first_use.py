@@ -202,6 +202,7 @@ def test_a_family_that_is_optimised_wrongly_goes_without(new_device, plant):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_family_that_is_wrong_in_large_workgroups_gets_small_ones(new_device, plant):
     plant((r"(size\(256, 1, 1\)+\nvoid path_sums.*given\) \{)", r"\1 return;", True))
     device = new_device(on_gpu=True)

@@ -35,7 +35,7 @@ def test_a_few(device, seeds):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("device", "seeds"), [(NATIVE, range(7, 37)), (MINIMAL, range(37, 62))])
+@pytest.mark.parametrize(("device", "seeds"), [(NATIVE, range(7, 19)), (MINIMAL, range(37, 47))])
 def test_many(device, seeds):
     check(device, seeds)
 

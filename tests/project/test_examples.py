@@ -36,7 +36,9 @@ def test_held_out_tokens_are_never_trained_on(count):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("precision", ["float32", pytest.param("bfloat16", marks=pytest.mark.exhaustive), "float16"])
+@pytest.mark.parametrize(
+    "precision", ["float32", *(pytest.param(each, marks=pytest.mark.exhaustive) for each in ("bfloat16", "float16"))]
+)
 def test_the_classifier_reaches_97_percent(precision):
     output = run(sys.executable, "examples/classify_digits.py", "--precision", precision).stdout
     print(output)
@@ -51,6 +53,7 @@ def held_out_losses(*options):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_fine_tuning_lowers_the_held_out_loss_and_the_saved_model_keeps_it(tmp_path):
     before, after = held_out_losses("--steps", "10", "--output", tmp_path)
     assert after < before - 0.1

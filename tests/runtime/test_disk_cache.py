@@ -39,6 +39,7 @@ def counts(description):
     return opened.programs.compiled, opened.programs.loaded
 
 
+@pytest.mark.slow
 def test_a_new_batch_size_or_scalar_or_a_second_run_compiles_nothing(driver, folder, tmp_path):
     settings = {name: str(value) for name, value in (driver | {"POCL_CACHE_DIR": tmp_path / "pocl"}).items()}
     runs = [run_python(TRAINING, ANYGPU_STRICT="1", **settings) for _ in range(2)]

@@ -154,6 +154,7 @@ def test_sweeps_shared_among_cores():
 
 
 @slow
+@pytest.mark.exhaustive
 def test_several_blocks_beside_matrix_units():
     """Compensated products may store a block twice, which no update in place may let them."""
     a = torch.randn(300, 280) * torch.logspace(-12, 12, 300)[:, None]

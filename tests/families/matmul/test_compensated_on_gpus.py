@@ -53,7 +53,7 @@ def test_intel_compiles(operator, chip, subgroup):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("profile", ["ampere", "cdna3"])
+@pytest.mark.parametrize("profile", [pytest.param("ampere", marks=pytest.mark.exhaustive), "cdna3"])
 def test_emulated_units_keep_the_bound(profile):
     description = emulating(profile).description
     capabilities = replace(description.capabilities, compensates=True, local_bytes=64 << 10)
