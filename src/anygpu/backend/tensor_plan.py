@@ -115,7 +115,10 @@ def planned[Result](device: devices.DeviceLike, origin: str, build: Callable[[In
     capabilities = devices.opened(index).capabilities
     while True:
         try:
-            return build(Inputs(index, capabilities, origin))
+            # Two threads that are first to meet an operator each make its Python object, and PyTorch's C++ keeps a
+            # pointer to the one that is then freed.
+            with queue.lock():
+                return build(Inputs(index, capabilities, origin))
         except Unsuitable as unsuitable:
             tried, size = capabilities, min(capabilities.group_size, unsuitable.group_size)
             if size < min(SMALL_GROUP, tried.group_size):

@@ -14,7 +14,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from anygpu.backend.private import interrupts
@@ -124,6 +124,11 @@ def add(step: Step, values: list[Any], updates_parameters: bool = False) -> bool
             state.era = Era(state.era.flushes, state.era.updates + updates_parameters)
             _end_window(state, waits=False)
     return True
+
+
+def lock() -> AbstractContextManager[object]:
+    """Planning shares the queue's lock, since the queue plans too and a second lock could deadlock with it."""
+    return _state.lock
 
 
 def flush() -> None:
