@@ -45,6 +45,12 @@ def _without_sparse_invariant_checks():
 
 
 @pytest.fixture
+def nothing_fused(monkeypatch):
+    """For counting the programs that new sizes need. Work that recurs would add its fused ones."""
+    monkeypatch.setattr(windows, "_is_due", lambda *_: False)
+
+
+@pytest.fixture
 def under(monkeypatch):
     """Adds a device for one test. Each profile has an index of its own, since plans are kept by index."""
 

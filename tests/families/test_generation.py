@@ -58,6 +58,7 @@ def test_a_few_queries_attend_to_a_cache(device, queries, key_heads, keys, maski
 
 @pytest.mark.slow
 @pytest.mark.parametrize("device", [NATIVE, MINIMAL])
+@pytest.mark.usefixtures("nothing_fused")
 def test_a_growing_cache_compiles_nothing(device):
     """The first tokens see every alignment of a length. The rest pass 32, 64, 96 and 128."""
     sizes = {"vocab_size": 96, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1}

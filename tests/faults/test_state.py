@@ -122,6 +122,7 @@ def test_a_seed_decides_every_draw_and_no_two_draws_agree(name):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("nothing_fused")
 def test_new_shapes_take_no_more_memory():
     weight = torch.randn(16, 16).to(NATIVE).requires_grad_()
 

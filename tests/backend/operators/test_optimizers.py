@@ -101,6 +101,7 @@ def test_a_step_takes_few_launches(settings, most):
 
 
 @pytest.mark.parametrize("settings", [{}, {"fused": True}])
+@pytest.mark.usefixtures("nothing_fused")
 def test_new_batch_sizes_and_scalars_need_no_program(settings):
     model = nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 16)).to(NATIVE)
     optimizer = optim.AdamW(model.parameters(), **settings)

@@ -334,6 +334,7 @@ def test_non_finite_inputs(device, dtype, size):
 
 
 @each_schedule
+@pytest.mark.usefixtures("nothing_fused")
 def test_runs_agree_to_the_bit_and_new_sizes_compile_nothing(device, dtype, size):
     inputs, programs = operands(dtype, size, heads=(4, 2)), devices.opened(device).programs
     torch.testing.assert_close(results(fused, inputs, device), results(fused, inputs, device), rtol=0, atol=0)
