@@ -12,7 +12,7 @@ import numpy as np
 from anygpu.compiler.graph import Node
 from anygpu.families.launching import launch
 from anygpu.families.trial import Trial, compare
-from anygpu.lang.control import group_id, group_size, loop, thread_id, when
+from anygpu.lang.control import group_id, group_size, thread_id, when
 from anygpu.lang.dtypes import DType, bfloat16, float16, float32, float64, int32, int64, uint8, uint32
 from anygpu.lang.memory import Pointer
 from anygpu.lang.values import Value, call, multiply_add, where
@@ -93,13 +93,14 @@ _INTEGERS: tuple[Operation, ...] = (
 
 
 def operations(first: Pointer, second: Pointer, results: Pointer, functions: Any, widths: Sequence[range]) -> None:
-    """Workgroup n takes the nth width."""
+    """Each width has `_COUNT` work-items, of which the first take a vector each."""
+    item = group_id() * group_size() + thread_id()
     for number, lanes in enumerate(widths):
-        with when(group_id().equals(number)):
-            for start in loop(thread_id() * len(lanes), _COUNT, group_size() * len(lanes), unroll=1):
-                operands = first.load(start, len(lanes)), second.load(start, len(lanes))
-                for position, function in enumerate(functions):
-                    results.store(start + (number * len(functions) + position) * _COUNT, function(*operands))
+        start = (item - number * _COUNT) * len(lanes)
+        with when((start >= 0) & (start < _COUNT)):
+            operands = first.load(start, len(lanes)), second.load(start, len(lanes))
+            for position, function in enumerate(functions):
+                results.store(start + (number * len(functions) + position) * _COUNT, function(*operands))
 
 
 def _added(trial: Trial, chosen: Sequence[Operation], dtype: DType) -> tuple[Node, np.ndarray]:
@@ -115,7 +116,7 @@ def _added(trial: Trial, chosen: Sequence[Operation], dtype: DType) -> tuple[Nod
     exact = np.array([[reference(*operands) for _, reference in chosen]] * len(widths))
     results = trial.given(np.full_like(exact, 77), dtype)
     arguments = *(trial.given(each, dtype) for each in operands), results, tuple(each for each, _ in chosen), widths
-    launch(operations, arguments, [results], len(widths))
+    launch(operations, arguments, [results], len(widths) * (1 if capabilities.parallel_groups else _COUNT))
     return results, exact
 
 
