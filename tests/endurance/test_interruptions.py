@@ -15,7 +15,7 @@ pytestmark = pytest.mark.slow
 PRELUDE = f"""
 import _thread, ctypes, operator, random, signal, sys, threading, time
 from functools import partial
-sys.path.append({str(Path(__file__).parent)!r})
+sys.path.append({str(Path(__file__).parents[1])!r})
 import torch, anygpu
 from small_training import WORDS, started, step, train
 """
