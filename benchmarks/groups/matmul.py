@@ -92,11 +92,13 @@ def rows(large: bool) -> Iterator[Row]:
     for shape in (tall, wide, deep, thin, odd, (257, 263, 269)):
         for layout in _LAYOUTS if shape == odd or not large else _LAYOUTS[:1]:
             yield _row(*shape, layout)
-    for few, layout in itertools.product((1, 8), _LAYOUTS[:2]):
-        yield _row(few, 2 * side, 2 * side, layout)
+    for few, layout in itertools.product((1, 2, 8, 16, 32) if large else (1, 8), _LAYOUTS[:2]):
+        for dtype in (torch.float32, torch.bfloat16) if large else (torch.float32,):
+            yield _row(few, 2 * side, 2 * side, layout, dtype)
     yield from (
         _batched_row(side // 4, 128, 128, 64),
         _batched_row(4 * side, 16, 16, 16),
+        _batched_row(16 * side, 8, 8, 8),
         _batched_row(64 * side, 4, 4, 4),
     )
     if large:

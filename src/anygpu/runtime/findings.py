@@ -23,6 +23,7 @@ FUSED_ATTENTION = "fused attention"
 FUSION = "fusion across operators"
 MATRIX_ATTENTION = "attention on matrix units"
 SPECTRAL_CONVOLUTION = "convolution by FFT"
+THIN_PRODUCTS = "schedules for thin products"
 TUNED_SCHEDULES = "tuned schedules"
 
 _log = logging.getLogger("anygpu")

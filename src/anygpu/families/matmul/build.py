@@ -18,6 +18,7 @@ from anygpu.families.matmul.operands import Attempt, Axes, Operand
 from anygpu.families.matmul.packing import Arrangement, Factor
 from anygpu.families.matmul.settings import choice as matmul_settings
 from anygpu.families.matmul.settings import float32 as float32_settings
+from anygpu.families.matmul.settings import thin as thin_settings
 from anygpu.families.matmul.settings.tilings import for_single_elements, matrix_unit
 from anygpu.families.matmul.step import Product
 from anygpu.families.matmul.thin import add_thin_product
@@ -103,6 +104,23 @@ def _add_direct(problem: _Problem, a: Operand, b: Operand, dtype: DType, choice:
     problem.add(axes, blocks, lambda finish: [Attempt(schedule, a, b, finish(Sums(dtype.computed_as)))])
 
 
+def _try_thin(problem: _Problem, dtype: DType) -> bool:
+    shape, capabilities = problem.shape, problem.capabilities
+    if problem.a.bounded or problem.b.bounded or not thin_settings.suits(shape, dtype, capabilities):
+        return False
+    if matmul_settings.tuned(shape, dtype, capabilities):
+        return False
+    # A loop can compute a matrix as it goes, where a kernel would need it in memory.
+    if min(shape.rows, shape.columns) == 1 and not (problem.a if shape.rows > 1 else problem.b).node.placement:
+        return False
+    a, b = problem.a.operand(), problem.b.operand()
+    axes = problem.ordered(a, b)
+    depth_is_fast = Traversal(a, axes, axes.rows).depth_is_fast, Traversal(b, axes, axes.columns).depth_is_fast
+    if choice := thin_settings.choose(shape, dtype, depth_is_fast, capabilities):
+        _add_direct(problem, a, b, dtype, choice)
+    return choice is not None
+
+
 def _try_repacked(problem: _Problem, dtype: DType) -> bool:
     capabilities, factors = problem.capabilities, (problem.a, problem.b)
     layouts = problem.layouts(must_copy=dtype is not problem.a.node.dtype) if matrix_unit(dtype, capabilities) else None
@@ -184,15 +202,17 @@ def add_product(
     moving = Axes(batch, rows, columns, in_memory_order(axes.depth, Affine()))
     if not choice and try_matrix_vectors(a, b, moving, finish):
         return
-    if not (rows and columns and dtype.is_float):
-        add_thin_product(graph, a.operand(), b.operand(), Axes(batch, rows, columns, axes.depth), finish)
-        return
-    if rows[-1] is order[-1]:
+    if rows and columns and dtype.is_float and rows[-1] is order[-1]:
         # Kernels store vectors along the columns.
         a, b, rows, columns = b, a, columns, rows
     problem = _Problem(graph, a, b, Axes(batch, rows, columns, axes.depth), finish, capabilities)
     if choice:
         _add_direct(problem, a.operand(), b.operand(), dtype, choice)
+        return
+    if _try_thin(problem, tfloat32 if dtype is float32 and precision != "highest" else dtype):
+        return
+    if not (rows and columns and dtype.is_float):
+        add_thin_product(graph, a.operand(), b.operand(), problem.axes, finish)
         return
     if (dtype.is_half or (dtype is float32 and precision == "medium")) and _try_repacked(
         problem, dtype if dtype.is_half else bfloat16

@@ -7,15 +7,13 @@ must not be empty, and every axis must be shorter than 2³¹.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
 
 from anygpu.families.matmul import absent_terms
 from anygpu.lang.arguments import Divisor, Parameter
 from anygpu.lang.control import group_id
 from anygpu.lang.dtypes import DType
-from anygpu.lang.streams import Slices
-from anygpu.lang.tile import Tile
 from anygpu.lang.values import Int, Value, minimum
 from anygpu.lang.view import Axis, Span, View
 
@@ -72,8 +70,9 @@ class Grid(NamedTuple):
         counts = (Divisor.of(count) for count in (*blocks.counts(shape), shape.batch))
         return cls(rows, columns, Parameter(blocks.depth), *counts, band)  # type: ignore[call-arg, arg-type]
 
-    def block(self, output: Output, depth: Value) -> OutputBlock:
-        rest, column = self.column_blocks.divide(group_id())
+    def block(self, output: Output, depth: Value, number: Value | None = None) -> OutputBlock:
+        """The block with this number, which by default is the workgroup's."""
+        rest, column = self.column_blocks.divide(group_id() if number is None else number)
         rest, row = self.row_blocks.divide(rest)
         split, batch = self.batches.divide(rest)
         if self.band > 1:
@@ -107,6 +106,8 @@ class BlockSizes(NamedTuple):
     rows: int
     columns: int
     depth: int
+    #: The blocks that a workgroup takes side by side, if each of its work-items has its own.
+    in_a_group: int = 1
 
     def counts(self, shape: Shape) -> tuple[int, int]:
         return -(-shape.rows // self.rows), -(-shape.columns // self.columns)
@@ -116,7 +117,7 @@ class BlockSizes(NamedTuple):
 
     def groups(self, shape: Shape) -> int:
         row_blocks, column_blocks = self.counts(shape)
-        return self.splits(shape) * shape.batch * row_blocks * column_blocks
+        return -(-self.splits(shape) * shape.batch * row_blocks * column_blocks // self.in_a_group)
 
 
 #: From a row, a column, a count of neighbours and their sums, to the sums without absent terms.
@@ -124,7 +125,8 @@ Mend = Callable[[Value, Value, Value, Value], Value]
 
 
 class Accumulator(Protocol):
-    def add_product(self, a: Tile, b: Tile) -> None: ...
+    def add_product(self, a: Any, b: Any) -> None:
+        """Takes a slice of each operand, as the schedule's stream yields them: in tiles, or in registers."""
 
     def write(self, output: Output, mend: Mend | None) -> Value:
         """Hands the sums to the epilogue. Returns whether any that this work-item stored fails its check."""
@@ -138,7 +140,7 @@ class ProductSchedule(Protocol):
 
     def accumulator(self, block: OutputBlock, dtype: DType) -> Accumulator: ...
 
-    def stream(self, a: View, b: View, block: OutputBlock) -> Slices: ...
+    def stream(self, a: View, b: View, block: OutputBlock) -> Iterator[tuple[Value, Sequence[Any]]]: ...
 
 
 def multiply_block(schedule: ProductSchedule, block: OutputBlock, a: View, b: View, output: Output) -> Value:

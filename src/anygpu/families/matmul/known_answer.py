@@ -56,13 +56,13 @@ def products(device: Device, dtype: DType, side: int) -> float:
     return compare(trial.run(*results), [a @ b.swapaxes(1, 2)] * 3, dtype)
 
 
-def matrix_vectors(device: Device) -> float:
-    """With the matrix lying by rows, and by columns."""
+def thin_products(device: Device, dtype: DType, shape: Shape) -> float:
+    """With the second operand lying by rows, and by columns."""
     trial = Trial(device)
-    vectors, matrix = trial.normal(1, 1, 301), trial.normal(1, 263, 301)
-    ways = (_operand(trial, matrix, float32, way) for way in (False, True))
-    results = [_multiply(trial.given(vectors), each, trial.blank(1, 1, 263)) for each in ways]
-    return compare(trial.run(*results), [vectors @ matrix.swapaxes(1, 2)] * 2)
+    a, b = (trial.normal(shape.batch, lines, shape.depth, dtype=dtype) for lines in (shape.rows, shape.columns))
+    ways = (_operand(trial, b, dtype, way) for way in (False, True))
+    results = [_multiply(trial.given(a, dtype), each, trial.blank(*shape[:3], dtype=dtype)) for each in ways]
+    return compare(trial.run(*results), [a @ b.swapaxes(1, 2)] * 2, dtype)
 
 
 def convolutions(device: Device, dtype: DType, channels: int) -> float:

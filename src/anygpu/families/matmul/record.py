@@ -8,8 +8,10 @@ from functools import partial
 
 from anygpu.families.family import Answers, Family
 from anygpu.families.matmul import known_answer, matvec
-from anygpu.families.matmul.kernel import matmul
-from anygpu.families.matmul.settings import choice, shape_classes, space
+from anygpu.families.matmul.kernel import Shape, matmul
+from anygpu.families.matmul.schedules.few_vectors import FewVectorsSchedule
+from anygpu.families.matmul.schedules.small_matrices import SmallMatricesSchedule
+from anygpu.families.matmul.settings import choice, shape_classes, space, thin
 from anygpu.families.matmul.settings.shape_classes import Example
 from anygpu.families.matmul.settings.tilings import served_as
 from anygpu.families.trial import KnownAnswer
@@ -19,12 +21,11 @@ from anygpu.lang.kernel import KernelCall
 from anygpu.lang.view import View
 from anygpu.runtime.device import Device
 from anygpu.runtime.examiner import Fault
-from anygpu.runtime.findings import COMPENSATION, TUNED_SCHEDULES
+from anygpu.runtime.findings import COMPENSATION, THIN_PRODUCTS, TUNED_SCHEDULES
 from anygpu.tuning import racing
 from anygpu.tuning.search import Tunable
 
 _MOVING_DATA = frozenset({"cp.async", "ldmatrix"})
-_MATRIX_VECTORS = {"matrix-vector products": KnownAnswer(known_answer.matrix_vectors)}
 _known_product = functools.cache(known_answer.KnownProduct)
 
 
@@ -70,6 +71,26 @@ def _proofs(capabilities: Capabilities) -> dict[str, KnownAnswer]:
     return answers
 
 
+def _thin(name: str, dtype: DType, shape: Shape, capabilities: Capabilities) -> dict[str, KnownAnswer]:
+    paths = (THIN_PRODUCTS,) * capabilities.parallel_groups
+    return {name: KnownAnswer(partial(known_answer.thin_products, dtype=dtype, shape=shape), paths)}
+
+
+def _matrix_vector(capabilities: Capabilities) -> dict[str, KnownAnswer]:
+    """Ragged, but on GPUs in whole vectors, as a layer's weights are."""
+    shape = Shape(1, 1, 264, 312) if capabilities.parallel_groups else Shape(1, 1, 263, 301)
+    return _thin("matrix-vector products", float32, shape, capabilities)
+
+
+def _few_rows(dtype: DType, capabilities: Capabilities) -> dict[str, KnownAnswer]:
+    return _thin(f"{dtype} products of a few rows", dtype, Shape(1, 7, 264, 312), capabilities)
+
+
+def _small_matrices(capabilities: Capabilities) -> dict[str, KnownAnswer]:
+    shape = Shape(thin.least_batch(capabilities) + 1, 7, 12, 8)
+    return _thin("products of small matrices", float32, shape, capabilities)
+
+
 def _known_answers(capabilities: Capabilities) -> dict[str, KnownAnswer]:
     answers = _proofs(capabilities)
     if _is_tuned(capabilities):
@@ -82,14 +103,20 @@ def _known_answers(capabilities: Capabilities) -> dict[str, KnownAnswer]:
         if dtype is not float64:
             check = partial(known_answer.convolutions, dtype=dtype, channels=channels)
             answers[f"{dtype} convolutions"] = KnownAnswer(check, paths)
-    return answers | _MATRIX_VECTORS
+            answers |= _few_rows(dtype, capabilities) if capabilities.parallel_groups else {}
+    answers |= _small_matrices(capabilities) if capabilities.parallel_groups else {}
+    return answers | _matrix_vector(capabilities)
 
 
 def _first_use(capabilities: Capabilities, call: KernelCall) -> Answers:
     """The answer that is most like the call. It is smaller than the doctor's, since a first step waits for it."""
     if call.function in (matvec.dot_lines, matvec.sum_lines):
-        return _MATRIX_VECTORS
+        return _matrix_vector(capabilities)
     dtype = call.buffers[0].dtype if call.function is matmul else float32
+    if isinstance(schedule := call.arguments[0], FewVectorsSchedule):
+        return _matrix_vector(capabilities) if schedule.vectors == 1 else _few_rows(dtype, capabilities)
+    if isinstance(schedule, SmallMatricesSchedule):
+        return _small_matrices(capabilities)
     paths, on_gpu = fast_paths(capabilities, dtype), capabilities.is_real_gpu
     if any(isinstance(argument, View) and argument.limits for argument in call.arguments):
         check = partial(known_answer.convolutions, dtype=dtype, channels=64 if on_gpu else 16)
@@ -102,7 +129,11 @@ def _first_use(capabilities: Capabilities, call: KernelCall) -> Answers:
 def race(device: Device, dtype: DType, candidate: str, example: Example) -> float:
     capabilities, shape = device.capabilities, example.shape
     schedule = space.TABLE.candidates(dtype, capabilities)[candidate]
-    choices = choice.default(shape, dtype, capabilities), (schedule, choice.blocks_for(schedule, shape, capabilities))
+    for_thin = thin.choose(shape, dtype, (not example.transposed[0], not example.transposed[1]), capabilities)
+    choices = (
+        for_thin or choice.default(shape, dtype, capabilities),
+        (schedule, choice.blocks_for(schedule, shape, capabilities)),
+    )
     if choices[0] == choices[1]:
         return 1
     product = _known_product(device, dtype, *example)

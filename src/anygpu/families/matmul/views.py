@@ -36,8 +36,8 @@ class Traversal:
         self._bounds = [(form, limit) for form, limit in operand.bounds if not form.stays_below(limit)]
         self._forms = [operand.address, *(form for form, _ in self._bounds)]
         self._batch, self._outer, self._depth = (coalesce(v, self._forms) for v in (axes.batch, outer, axes.depth))
-        self._depth_is_fast = _locality(self._depth, operand.address) > _locality(self._outer, operand.address)
-        self._fast, self._slow = (self._depth, self._outer) if self._depth_is_fast else (self._outer, self._depth)
+        self.depth_is_fast = _locality(self._depth, operand.address) > _locality(self._outer, operand.address)
+        self._fast, self._slow = (self._depth, self._outer) if self.depth_is_fast else (self._outer, self._depth)
 
     @property
     def in_whole_vectors(self) -> bool:
@@ -70,7 +70,7 @@ class Traversal:
             batch=direction(self._batch),
             outer=direction(self._outer),
             depth=direction(self._depth),
-            depth_is_fast=self._depth_is_fast,
+            depth_is_fast=self.depth_is_fast,
             # Whole vectors or single elements: widths in between would only multiply the programs.
             alignment=VECTOR_BYTES // storage.dtype.size if on_gpu and self.in_whole_vectors else 1,
             more_planes=tuple(Buffer(plane, plane.dtype, "operand") for plane in self._operand.more_planes),

@@ -29,9 +29,13 @@ def _share(length: int, parts: int, multiple: int) -> int:
 def choose(shape: Shape, dtype: DType, capabilities: Capabilities) -> tuple[ProductSchedule, BlockSizes]:
     """`tfloat32` allows TF32 products of float32 operands."""
     dtype = served_as(dtype, capabilities)
-    if tuned := TABLE.schedule_for(shape_class(shape, capabilities), dtype, capabilities):
-        return tuned, blocks_for(tuned, shape, capabilities)
+    if schedule := tuned(shape, dtype, capabilities):
+        return schedule, blocks_for(schedule, shape, capabilities)
     return default(shape, dtype, capabilities)
+
+
+def tuned(shape: Shape, dtype: DType, capabilities: Capabilities) -> ProductSchedule | None:
+    return TABLE.schedule_for(shape_class(shape, capabilities), served_as(dtype, capabilities), capabilities)
 
 
 def default(shape: Shape, dtype: DType, capabilities: Capabilities) -> tuple[ProductSchedule, BlockSizes]:
