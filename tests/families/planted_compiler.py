@@ -9,6 +9,7 @@ import os
 import re
 
 from anygpu.runtime import examination
+from anygpu.runtime.driver_api import Effort
 from anygpu.runtime.opencl.driver import Driver
 
 _open, _compile = Driver.__init__, Driver.compile
@@ -20,13 +21,13 @@ def open_faulty(driver, description):
     driver.target += os.environ["PLANTED"]
 
 
-def miscompile(driver, source, optimises):
+def miscompile(driver, source, effort):
     for pattern, replacement, always in json.loads(os.environ["PLANTED"]):
-        if optimises or always:
+        if effort is not Effort.NONE or always:
             if replacement == "crash" and re.search(pattern, source):
                 os.abort()
             source = re.sub(pattern, replacement, source)
-    return _compile(driver, source, optimises)
+    return _compile(driver, source, effort)
 
 
 if __name__ == "__main__":

@@ -43,11 +43,12 @@ def test_the_embedded_driver_serves_alone_and_says_so(vendors):
 
 def test_the_embedded_compiler_keeps_quiet_and_loses_nobodys_output(vendors, tmp_path):
     script = """
+        from anygpu.runtime.driver_api import Effort
         from anygpu.runtime.opencl import pocl
         description = discovery.describe(0)
         wide = "__kernel void wide(__global double16 *x) { x[0] = fabs(x[1]); }"
-        description.open_driver(description).compile(wide, optimises=True)
-        with pocl.hiding_warning_counts(description.handle):
+        description.open_driver(description).compile(wide, Effort.FULL)
+        with pocl.hiding_message_counts(description.handle):
             os.write(2, b"from another thread")
     """
     process = run_bare(script, OCL_ICD_VENDORS=vendors, POCL_CACHE_DIR=tmp_path / "pocl")
@@ -162,6 +163,7 @@ def test_the_embedded_driver_needs_no_linker(vendors, tmp_path):
 def test_with_no_driver_pytorch_raises_and_names_the_remedy(vendors):
     script = """
         import torch, anygpu
+        from anygpu.runtime.driver_api import Effort
         from anygpu.runtime.opencl import pocl
         pocl.embedded_driver = lambda: None
         assert not torch.anygpu.is_available() and torch.anygpu.device_count() == 0

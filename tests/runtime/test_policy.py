@@ -36,7 +36,7 @@ class FakeDriver:
     def create_queue(self):
         return self
 
-    def compile(self, source, _optimises):
+    def compile(self, source, _effort):
         return source, source.encode()
 
     def load(self, binary):

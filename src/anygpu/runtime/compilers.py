@@ -14,6 +14,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from anygpu.lang.capabilities import Capabilities
+from anygpu.runtime.driver_api import Effort
 from anygpu.runtime.errors import BuildError
 from anygpu.runtime.examiner import CannotStart, Examiners, Fault, Unable
 
@@ -27,11 +28,11 @@ _MOST_CHILDREN = 4
 _log = logging.getLogger("anygpu")
 
 
-def _compile(source: str, names: Sequence[str], optimises: bool, device: Device) -> list[str]:
+def _compile(source: str, names: Sequence[str], effort: Effort, device: Device) -> list[str]:
     """The binary and the compiler's complaint, one of which is empty."""
     driver = device.programs.driver
     try:
-        program, binary = driver.compile(source, optimises)
+        program, binary = driver.compile(source, effort)
     except BuildError as error:
         return ["", str(error)]
     for name in names:
@@ -50,12 +51,12 @@ class Compilers:
         self.count = min(os.cpu_count() or 1, _MOST_CHILDREN)
         self._can_start = True
 
-    def binary(self, source: str, names: Sequence[str], optimises: bool) -> bytes | None:
+    def binary(self, source: str, names: Sequence[str], effort: Effort) -> bytes | None:
         """Raises BuildError. Gives None where a second process cannot use the device, as in NVIDIA's exclusive mode."""
         if not self._can_start:
             return None
         ask = functools.partial(
-            self.examiners.ask, functools.partial(_compile, source, names, optimises), PATIENCE_SECONDS
+            self.examiners.ask, functools.partial(_compile, source, names, effort), PATIENCE_SECONDS
         )
         try:
             try:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from enum import Enum
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
@@ -23,6 +24,15 @@ if TYPE_CHECKING:
 #: Launches that the driver has yet to take, each list with the frame that holds its arguments.
 type Waiting = deque[tuple[list[Launch], list[Any]]]
 type AfterEach = Callable[[Launch], None] | None
+
+
+class Effort(Enum):
+    """How much a compiler optimises. The values end the keys of cached programs."""
+
+    FULL = ""
+    #: For a GPU's schedules on a CPU, which are run to check them. A driver may trade their speed for its own.
+    HASTY = " in haste"
+    NONE = " unoptimised"
 
 
 class Event(Protocol):
@@ -84,7 +94,7 @@ class Driver(Protocol):
 
     def create_queue(self, *, timed: bool = False) -> Queue: ...
 
-    def compile(self, source: str, optimises: bool) -> tuple[Any, bytes]:
+    def compile(self, source: str, effort: Effort) -> tuple[Any, bytes]:
         """A program, and a binary that `load` takes. Both raise BuildError."""
 
     def load(self, binary: bytes) -> Any: ...

@@ -16,7 +16,7 @@ from anygpu.lang.ir import Safeguard
 from anygpu.lang.kernel import KernelCall, Traced
 from anygpu.runtime import cache, compilers, footprint, progress
 from anygpu.runtime.description import Description
-from anygpu.runtime.driver_api import Driver, Kernel
+from anygpu.runtime.driver_api import Driver, Effort, Kernel
 from anygpu.runtime.errors import BuildError, Unsuitable
 from anygpu.runtime.signals import keeping_signal_handlers
 
@@ -35,10 +35,7 @@ class _Wanted(NamedTuple):
     call: KernelCall
     traced: Traced
     source: str
-
-    @property
-    def optimises(self) -> bool:
-        return Safeguard.NO_OPTIMISATION not in self.call.safeguards
+    effort: Effort
 
 
 @dataclass
@@ -111,14 +108,18 @@ class Programs:
         if self._hopeless and call.key in self._hopeless:
             raise Unsuitable(self._hopeless[call.key], call.group_size // 2)
         traced = call.traced(self.capabilities, self.driver.dialect)
-        return _Wanted(call, traced, traced.printed(""))
+        return _Wanted(call, traced, traced.printed(""), self._effort(call))
+
+    def _effort(self, call: KernelCall) -> Effort:
+        if Safeguard.NO_OPTIMISATION in call.safeguards:
+            return Effort.NONE
+        imitates_gpu = self._description.kind == "CPU" and self.capabilities.parallel_groups
+        return Effort.HASTY if imitates_gpu and call.group_size > 1 else Effort.FULL
 
     def _batches(self, unbuilt: list[_Wanted], workers: int) -> Iterator[list[_Wanted]]:
         """Each program costs a fixed time, for the headers. Batches are of like length, and fill whole rounds."""
-        for optimises in (True, False):
-            alike = sorted(
-                (each for each in unbuilt if each.optimises is optimises), key=lambda each: -len(each.source)
-            )
+        for effort in Effort:
+            alike = sorted((each for each in unbuilt if each.effort is effort), key=lambda each: -len(each.source))
             busy = min(workers, 1 + sum(len(each.source) for each in alike) // _WORTH_A_WORKER)
             count = min(len(alike), -(-len(alike) // (_BATCH_KERNELS * busy)) * busy)
             yield from (alike[first::count] for first in range(count))
@@ -148,8 +149,8 @@ class Programs:
                 pool.shutdown(cancel_futures=True)
         return refusals
 
-    def _cache_key(self, source: str, optimises: bool) -> str:
-        return f"{self.driver.target}{'' if optimises else ' unoptimised'}\n{source}"
+    def _cache_key(self, source: str, effort: Effort) -> str:
+        return f"{self.driver.target}{effort.value}\n{source}"
 
     def _refusal(self, call: KernelCall, cause: str, group_size: int) -> Unsuitable:
         return Unsuitable(f"{call.name} cannot run on {self._description.name}, whose driver {cause}", group_size)
@@ -168,7 +169,7 @@ class Programs:
         self._kernels[call.key], self._has_grown = (kernel, built.digest), True
 
     def _keep_new(self, wanted: _Wanted, built: _Built, suffix: str) -> None:
-        cache.write("kernels", self._cache_key(wanted.source, wanted.optimises), f"{built.digest} {suffix}".encode())
+        cache.write("kernels", self._cache_key(wanted.source, wanted.effort), f"{built.digest} {suffix}".encode())
         self.compiled += 1
         try:
             self._keep(wanted, built, suffix)
@@ -179,7 +180,7 @@ class Programs:
 
     def _load(self, wanted: _Wanted) -> bool:
         """Take a kernel from the disk, if it is there. A kernel's entry names the program that it was compiled in."""
-        entry = cache.read("kernels", self._cache_key(wanted.source, wanted.optimises))
+        entry = cache.read("kernels", self._cache_key(wanted.source, wanted.effort))
         digest, _, suffix = (entry or b"").decode().partition(" ")
         try:
             if digest not in self._programs and (binary := digest and cache.read("programs", digest)):
@@ -195,16 +196,16 @@ class Programs:
 
     def _compile(self, batch: Sequence[_Wanted]) -> _Built | BuildError:
         source = "\n".join(wanted.traced.printed(f"_{number}") for number, wanted in enumerate(batch))
-        names, optimises = [f"{wanted.call.name}_{number}" for number, wanted in enumerate(batch)], batch[0].optimises
+        names, effort = [f"{wanted.call.name}_{number}" for number, wanted in enumerate(batch)], batch[0].effort
         try:
-            program, binary = None, self._compilers and self._compilers.binary(source, names, optimises)
+            program, binary = None, self._compilers and self._compilers.binary(source, names, effort)
             with suppress(self.driver.Error, BuildError):
                 program = binary and self.driver.load(binary)
             if not (binary and program):
-                program, binary = self.driver.compile(source, optimises)
+                program, binary = self.driver.compile(source, effort)
         except BuildError as error:
             return error
-        digest = hashlib.sha256(self._cache_key(source, optimises).encode()).hexdigest()
+        digest = hashlib.sha256(self._cache_key(source, effort).encode()).hexdigest()
         cache.write("programs", digest, binary)
         return _Built(digest, program, len(binary))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from contextlib import suppress
 from typing import Any, cast
 
 import pyopencl as cl
@@ -12,8 +13,9 @@ from anygpu.lang.atoms.hopper import HIDDEN
 from anygpu.lang.dialects.opencl import OpenCL
 from anygpu.lang.dialects.printer import Printer
 from anygpu.runtime.description import Description
+from anygpu.runtime.driver_api import Effort
 from anygpu.runtime.errors import BuildError
-from anygpu.runtime.opencl import intel, pocl
+from anygpu.runtime.opencl import intel, pocl, pocl_sources
 from anygpu.runtime.opencl.kernels import Kernel
 from anygpu.runtime.opencl.queue import Queue
 
@@ -58,14 +60,26 @@ class Driver:
     def create_queue(self, *, timed: bool = False) -> Queue:
         return Queue(self._context, self._is_cpu, timed, self._large_buffer_flag)
 
-    def compile(self, source: str, optimises: bool) -> tuple[_Program, bytes]:
-        with pocl.hiding_warning_counts(self._device):
-            program = self._build(_Program(self._context, source), "" if optimises else " -cl-opt-disable")
+    def compile(self, source: str, effort: Effort) -> tuple[_Program, bytes]:
+        with pocl.hiding_message_counts(self._device):
+            program = self._compiled(source, effort)
         binary = cast(list[bytes], program.get_info(cl.program_info.BINARIES))[0]
         if HIDDEN in source:
             binary = reveal_hopper_instructions(binary)
             program = self.load(binary)
         return program, binary
+
+    def _compiled(self, source: str, effort: Effort) -> _Program:
+        if effort is Effort.NONE:
+            return self._build(_Program(self._context, source), " -cl-opt-disable")
+        if release := pocl.release(self._device):
+            if release < 7:
+                source = pocl_sources.with_bodies_apart(source, hastily=effort is Effort.HASTY)
+            # This fails at once for a rare function.
+            with suppress(BuildError):
+                declared = pocl_sources.with_declarations(source)
+                return self._build(_Program(self._context, declared), pocl_sources.WITHOUT_HEADER)
+        return self._build(_Program(self._context, source))
 
     def load(self, binary: bytes) -> _Program:
         return self._build(_Program(self._context, [self._device], [binary]))

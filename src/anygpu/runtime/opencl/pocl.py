@@ -20,7 +20,7 @@ import pyopencl as cl
 
 from anygpu.runtime.opencl import pocl_cache
 
-_WARNING_COUNT = re.compile(rb"\d+ warnings? generated\.\n")
+_MESSAGE_COUNT = re.compile(rb"(\d+ warnings? and )?\d+ (warning|error)s? generated\.\n")
 _standard_error_lock = threading.Lock()
 
 
@@ -68,7 +68,7 @@ def is_embedded(device: cl.Device) -> bool:
     return os.fsencode(library.resolve()) in Path("/proc/self/maps").read_bytes()
 
 
-def _release(device: cl.Device) -> int:
+def release(device: cl.Device) -> int:
     """PoCL's major version, or 0 for another driver."""
     version = re.search(r"PoCL (\d+)", device.platform.version)
     return int(version[1]) if version else 0
@@ -76,19 +76,20 @@ def _release(device: cl.Device) -> int:
 
 def let_forked_children_exit(device: cl.Device) -> None:
     """Makes a forked child skip the C++ destructors at its exit. One would wait for PoCL 7's linker threads."""
-    libc = ctypes.CDLL(None) if sys.platform == "linux" and _release(device) >= 7 else None
+    libc = ctypes.CDLL(None) if sys.platform == "linux" and release(device) >= 7 else None
     if libc and hasattr(libc, "on_exit"):
         # The last handler runs first, and gets the exit status. Python has flushed its files by then.
         os.register_at_fork(after_in_child=functools.partial(libc.on_exit, libc._exit, None))
 
 
 @contextmanager
-def hiding_warning_counts(device: cl.Device) -> Iterator[None]:
+def hiding_message_counts(device: cl.Device) -> Iterator[None]:
     """Holds standard error back during a build, and then passes on all but Clang's "3 warnings generated."
 
     PoCL 7 heeds neither `-w` nor pragmas, and warns of each vector that is wider than the processor's registers.
+    Errors are counted too, also those of a first attempt.
     """
-    if _release(device) < 7 or sys.__stderr__ is None:
+    if not release(device) or sys.__stderr__ is None:
         yield
         return
     with _standard_error_lock, tempfile.TemporaryFile() as held, open(os.dup(2), "wb") as real:
@@ -98,4 +99,4 @@ def hiding_warning_counts(device: cl.Device) -> Iterator[None]:
         finally:
             os.dup2(real.fileno(), 2)
             held.seek(0)
-            real.write(_WARNING_COUNT.sub(b"", held.read()))
+            real.write(_MESSAGE_COUNT.sub(b"", held.read()))
