@@ -2,6 +2,7 @@
 
 import json
 import os
+import statistics
 import time
 from pathlib import Path
 
@@ -33,7 +34,13 @@ def variant(path, changes=None, **outcome):
 
     fields = json.loads(FROZEN.read_bytes())
     fields["workloads"] = [each for each in fields["workloads"] if each["name"] == "resnet-8"]
-    merge(fields["workloads"][0], outcome)
+    (workload,) = fields["workloads"]
+    if seconds := (outcome.get("throughput") or {}).get("seconds"):
+        # The other figures follow the step's new time, or they would contradict it.
+        factor, pipeline = statistics.median(seconds) / workload["throughput"]["median"], workload["pipeline"]
+        pipeline["phases"] = {name: factor * each for name, each in pipeline["phases"].items()}
+        pipeline["real"]["seconds"] = [factor * each for each in pipeline["real"]["seconds"]]
+    merge(workload, outcome)
     merge(fields, changes or {})
     path.write_text(json.dumps(fields))
     return path
@@ -51,6 +58,17 @@ class Witness:
 
     def hang(self):
         time.sleep(300)
+
+    def page_faults(self):
+        """Of making a large tensor, once others of its size have come and gone."""
+        import resource
+
+        import torch
+
+        for _ in range(16):
+            before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+            torch.ones(10 << 20)
+        return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
 
     def registration(self):
         import torch

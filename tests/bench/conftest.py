@@ -4,7 +4,7 @@ import sys
 import pytest
 import torch
 
-from anygpu.bench import process, provenance, results, runner, worker
+from anygpu.bench import footing, process, provenance, results, runner, worker
 from anygpu.bench.results import Host
 
 collect_ignore = ["planted"]
@@ -26,6 +26,7 @@ class _Inline:
 
     def __init__(self, name, create, patience):
         self.name, self._create, self._worker = name, create, None
+        self.footing = footing.environment(name)
 
     def send(self, *request):
         self._request = request

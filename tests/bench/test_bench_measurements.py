@@ -12,12 +12,14 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from zeus.device.cpu.common import EmptyCPUs
 
-from anygpu.bench import Job, memory, models, roofline, timing, workloads
+from anygpu.bench import Job, footing, memory, models, roofline, timing, workloads
 from anygpu.bench.devices import Device
 from anygpu.bench.energy import Sensor
 from anygpu.bench.figures import Entry, within_noise
 from anygpu.bench.job import Training
-from anygpu.bench.results import Attempt, DeviceFacts, Rounds, TimeToAccuracy
+from anygpu.bench.process import Process
+from anygpu.bench.results import Attempt, DeviceFacts, Phases, Pipeline, Rounds, Throughput, TimeToAccuracy
+from anygpu.bench.worker import Worker
 from anygpu.runtime import discovery
 
 SMALL = PLANTED / "small.py"
@@ -76,6 +78,31 @@ def test_a_whole_run_of_a_model_file(bench):
     assert all(0.9 <= each.accuracy <= 1 for each in learned.attempts)
     assert learned.seconds == sorted(each.seconds for each in learned.attempts)[1]
     assert "Cost to accuracy" in output
+
+
+@pytest.mark.parametrize(
+    ("timings", "kept", "is_flagged"),
+    [([0.038], 0.038, False), ([0.064, 0.039], 0.039, False), ([0.064, 0.065, 0.066], 0.066, True)],
+)
+def test_figures_that_disagree_are_measured_again(bench, monkeypatch, timings, kept, is_flagged):
+    answers = (
+        Throughput(seconds=[each] * 3, steps_per_round=1, first_step_seconds=100 * each, warm_up_seconds=0)
+        for each in timings
+    )
+    split = Pipeline(phases=Phases(input=0.5, transfer=0, forward=0.01, backward=0.02, optimizer=0.008))
+    monkeypatch.setattr(Worker, "throughput", lambda worker: next(answers))
+    monkeypatch.setattr(Worker, "pipeline", lambda worker: split)
+    result, output = bench(SMALL)
+    timed = result.workloads[0].throughput
+    assert (timed.median, timed.replaced_seconds, timed.first_step_seconds) == (kept, timings[:-1], 100 * timings[0])
+    assert ("A's figures disagree" in output, "memory not kept" in output) == (is_flagged, False)
+
+
+def test_only_the_cpu_gets_settings_for_its_memory_and_the_user_s_own_stay(monkeypatch):
+    monkeypatch.setattr(footing.sys, "platform", "linux")
+    monkeypatch.setenv("MALLOC_MMAP_MAX_", "7")
+    given = {name: Process(name, object, 1).footing for name in ("cpu:0", "cpu+compile", "anygpu", "cuda")}
+    assert [each.get("MALLOC_MMAP_MAX_") for each in given.values()] == ["7", "7", None, None]
 
 
 def test_each_seed_starts_afresh_and_a_missed_target_has_no_time(bench, tmp_path):

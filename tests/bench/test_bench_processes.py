@@ -37,6 +37,13 @@ def test_only_anygpu_s_own_process_registers_it(name, parent, expected, monkeypa
     assert not psutil.pid_exists(pid)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="the settings are glibc's")
+def test_the_cpu_keeps_its_memory_from_one_tensor_to_the_next():
+    with contextlib.closing(Process("cpu", Witness, 120)) as process:
+        # With glibc's defaults there are 10,240, or 20 where all pages are huge.
+        assert process.ask("page_faults") < 10
+
+
 def test_a_hang_ends_at_the_timeout():
     with contextlib.closing(Process("cpu", Witness, 1)) as process, pytest.raises(ProcessError, match="within 1 s"):
         process.ask("hang")

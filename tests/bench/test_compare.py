@@ -3,6 +3,7 @@
 import csv
 import hashlib
 import json
+import re
 
 import pytest
 from benching import FROZEN, invoke, timed, variant
@@ -110,6 +111,47 @@ def test_a_difference_within_the_noise_is_flagged(compare):
 
 def test_a_busy_host_is_flagged(compare):
     assert compare(({}, {"throughput": {"other_load": 0.4}}))[1]["A"]["flags"] == "busy host"
+
+
+@pytest.mark.parametrize(
+    ("kind", "split", "real", "contradiction"),
+    [
+        ("cpu", 0.06, 0.07, None),
+        ("cpu", 0.038, 0.07, "38.0 ms in the time split."),
+        ("cpu", 0.1, 0.11, "100.0 ms in the time split."),
+        ("cuda", 0.1, 0.11, None),
+        ("cuda", 0.2, 0.11, "200.0 ms in the time split."),
+        ("cuda", 0.07, 0.04, "40.0 ms with real data."),
+    ],
+)
+def test_figures_that_disagree_are_flagged(compare, kind, split, real, contradiction):
+    phases = {"forward": split / 4, "backward": split / 2, "optimizer": split / 4}
+    changes = {"device": {"type": kind}, "environment": {"MALLOC_TRIM_THRESHOLD_": "1000000000"}}
+    output, rows = compare(step(0.064, changes, pipeline={"phases": phases, "real": timed(real)}))
+    assert rows["A"]["flags"] == "figures disagree" * bool(contradiction)
+    assert (f"a step takes 64.0 ms in the timed rounds, {contradiction}" in output) == bool(contradiction)
+
+
+def test_a_stored_result_of_a_cpu_that_gave_its_memory_back_is_flagged(compare):
+    output, rows = compare(step(0.2, {"device": {"type": "cpu"}}), step(0.1))
+    assert (rows["A"]["flags"], rows["B"]["flags"], rows["B"]["ratio"]) == ("memory not kept", "", "2.0")
+    assert "A, memory not kept: " in output
+
+
+def test_the_report_opens_with_one_table_of_every_speed_flag_and_failure(compare):
+    output, _ = compare(
+        step(0.2, {"label": "slow"}),
+        step(0.1, {"label": "fast", "settings": {"compile": True}}),
+        step(0.01, {"label": "half"}, delivered="float16"),
+        ({"label": "small"}, {"throughput": None, "status": "out of memory"}),
+    )
+    titles, _, *lines = (re.split(r"\s{2,}", line.strip()) for line in output.partition("\n\n")[0].splitlines())
+    assert titles == ["Samples/s", "A: slow", "B: fast", "C: half", "D: small"]
+    assert lines == [
+        ["resnet-8 v1, float32, batch 64", "320 ±0.4%", "640 ±0.4% 2.00x A [1]", "out of memory"],
+        ["resnet-8 v1, float16, batch 64", "6,400 ±0.4%"],
+        ["[1] one side compiled"],
+    ]
 
 
 def test_other_data_makes_times_to_accuracy_unlike(compare):

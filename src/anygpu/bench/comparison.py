@@ -8,7 +8,7 @@ import string
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from anygpu.bench.figures import Entry, within_noise
+from anygpu.bench.figures import Entry, lost_its_pages, within_noise
 from anygpu.bench.results import Result
 
 KEYS = string.ascii_uppercase
@@ -75,8 +75,7 @@ class Group:
         timed = {each: each.outcome.throughput for each in self.entries if each.outcome.throughput}
         tied = [other.key for other in timed if other is not entry and within_noise(timed[entry], timed[other])]
         flags = [f"within the noise of {', '.join(tied)}"] * bool(tied)
-        flags += ["busy host"] * entry.busy_host
-        return [*flags, *_differences(_CAVEATS, self.entries[0], entry)]
+        return [*flags, *entry.warnings, *_differences(_CAVEATS, self.entries[0], entry)]
 
     def remarks(self) -> Iterator[str]:
         for entry in self.entries:
@@ -117,6 +116,10 @@ class Section:
                 state["interrupted"] = "was interrupted"
                 fate = state.get(outcome.status, outcome.status) + " after its timing" * bool(entry.speed)
                 yield f"{entry.key} {fate}" + (f": {outcome.cause.rstrip('.')}." if outcome.cause else ".")
+            if outcome.throughput and entry.contradictions:
+                times = {"in the timed rounds": outcome.throughput.median} | entry.contradictions
+                figures = ", ".join(f"{1e3 * seconds:,.1f} ms {where}" for where, seconds in times.items())
+                yield f"{entry.key}'s figures disagree: a step takes {figures}."
             if outcome.largest_batch and not entry.speed:
                 yield f"The largest batch that fits {entry.key} is {outcome.largest_batch.samples}."
             for operation, probe in outcome.probes.items():
@@ -156,6 +159,8 @@ class Comparison:
             remarks.append(f"Run with --quick, on inputs too small to fill a GPU: {', '.join(quick)}.")
         for key, result in self.results.items():
             remarks += [f"{key} was interrupted, and holds what was finished."] * (not result.complete)
+            if lost_its_pages(result):
+                remarks.append(f"{key}, memory not kept: page faults may have slowed this CPU. Measure it again.")
             remarks += [f"{key}: {note.rstrip('.')}." for note in result.notes]
         return list(dict.fromkeys(remarks))
 

@@ -9,6 +9,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from anygpu.bench import footing
 from anygpu.bench.results import Outcome, Result, Rounds
 
 ESTIMATE = "estimated from --watts"
@@ -16,10 +17,20 @@ ESTIMATE = "estimated from --watts"
 _NOTICEABLE = 0.1
 # Where other programs took this share of the cores, a time may be off by more than its spread.
 _BUSY = 0.15
+# Two timings of the same work disagree beyond this factor. A wide spread is no excuse: it says the same.
+_AGREEMENT = 1.2
+# What the time split's waits may add to a step.
+_WAIT_SECONDS = 1e-3
 
 
 def within_noise(first: Rounds, second: Rounds) -> bool:
     return abs(math.log(first.median / second.median)) <= first.spread + second.spread
+
+
+def lost_its_pages(result: Result) -> bool:
+    """Whether PyTorch's CPU was measured while glibc gave its freed memory back to the system."""
+    is_affected = result.device.type == "cpu" and result.host.system.startswith("Linux")
+    return is_affected and footing.KEEPS_MEMORY not in result.environment
 
 
 class Placement(NamedTuple):
@@ -51,6 +62,31 @@ class Entry:
     @property
     def busy_host(self) -> bool:
         return bool(self.outcome.throughput and self.outcome.throughput.other_load > _BUSY)
+
+    @property
+    def contradictions(self) -> dict[str, float]:
+        """The seconds of a step by each other figure that cannot be true together with the throughput."""
+        timed, pipeline = self.outcome.throughput, self.outcome.pipeline
+        if not (timed and pipeline):
+            return {}
+        # The time split keeps host and device from working at once, which can double a step. The CPU is both.
+        slowest = timed.median * _AGREEMENT * (1 if self.result.device.type == "cpu" else 2) + _WAIT_SECONDS
+        fastest, found = timed.median / _AGREEMENT, {}
+        if not fastest <= pipeline.phases.step <= slowest:
+            found["in the time split"] = pipeline.phases.step
+        if pipeline.real and pipeline.real.median < fastest:
+            found["with real data"] = pipeline.real.median
+        return found
+
+    @property
+    def warnings(self) -> list[str]:
+        """Why its time is in doubt, whatever it is compared with."""
+        doubts = {
+            "busy host": self.busy_host,
+            "figures disagree": self.contradictions,
+            "memory not kept": lost_its_pages(self.result),
+        }
+        return [name for name, applies in doubts.items() if applies]
 
     @property
     def real_speed(self) -> float | None:

@@ -6,6 +6,7 @@ import contextlib
 import gc
 import multiprocessing
 import os
+import re
 import signal
 import threading
 import traceback
@@ -14,6 +15,7 @@ from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Any, Literal
 
+from anygpu.bench import footing
 from anygpu.bench.errors import BadInput, is_out_of_memory
 
 Fate = Literal["failed", "out of memory", "crashed"]
@@ -71,6 +73,11 @@ def _environment(settings: dict[str, str]) -> Iterator[None]:
             os.environ.update(before)
 
 
+def device_type(name: str) -> str:
+    """A device's name without its index or variant: "cuda" for "cuda:1" and for "cuda+tf32"."""
+    return re.split("[:+]", name)[0]
+
+
 def _death(process: BaseProcess) -> str:
     code = process.exitcode or 0
     if code >= 0:
@@ -85,16 +92,22 @@ class Process:
         self.name, self._create, self._patience = name, create, patience
         self._process: BaseProcess | None = None
         self._busy = False
+        # Registering makes anygpu the process's accelerator, which breaks the backward pass on other accelerators.
+        # The child imports anygpu before any code of ours runs, so the setting must be in its environment.
+        self._settings = _QUIET | {"ANYGPU_REGISTER": str(int(device_type(name) == "anygpu"))}
+        #: What else it will start with.
+        self.footing = footing.environment(device_type(name))
+
+    @property
+    def pid(self) -> int | None:
+        process = self._process
+        return process.pid if process else None
 
     def _start(self) -> BaseProcess:
         context = multiprocessing.get_context("spawn")
         self._connection, far_end = context.Pipe()
         process = context.Process(target=_serve, args=(far_end, self.name, self._create), daemon=True)
-        # Registering makes anygpu the process's accelerator, which breaks the backward pass on other accelerators.
-        # The child imports anygpu before any code of ours runs, so the setting must be in its environment.
-        registers = self.name.partition(":")[0] == "anygpu"
-        settings = _QUIET | {"ANYGPU_REGISTER": str(int(registers))}
-        with _environment(settings):
+        with _environment(self._settings | self.footing):
             process.start()
         far_end.close()
         return process

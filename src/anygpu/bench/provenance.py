@@ -13,6 +13,7 @@ import cpuinfo
 import psutil
 
 import anygpu
+from anygpu.bench import footing
 from anygpu.bench.results import Host, Prices, Settings
 from anygpu.bench.workloads import Workload
 
@@ -41,7 +42,7 @@ def versions() -> dict[str, str]:
 
 
 def environment() -> dict[str, str]:
-    return {name: os.environ[name] for name in _VARIABLES if name in os.environ}
+    return {name: os.environ[name] for name in (*_VARIABLES, *footing.SETTINGS) if name in os.environ}
 
 
 def command(workloads: Sequence[Workload], settings: Settings, prices: Prices, has_folder: bool) -> str:

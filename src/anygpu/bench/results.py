@@ -152,6 +152,8 @@ class Throughput(Rounds):
     #: The share of the host's cores that other programs took during the rounds.
     other_load: Amount = 0
     energy: Energy | None = None
+    #: The medians of earlier timings, which were repeated because other figures contradicted them.
+    replaced_seconds: list[Positive] = []
 
     @property
     def compile_seconds(self) -> float:
@@ -166,6 +168,11 @@ class Phases(Record):
     forward: Positive
     backward: Amount
     optimizer: Amount
+
+    @property
+    def step(self) -> float:
+        """The phases that the throughput times too."""
+        return self.forward + self.backward + self.optimizer
 
 
 class Pipeline(Record):

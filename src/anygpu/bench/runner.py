@@ -12,6 +12,7 @@ import torch
 
 from anygpu.bench import files, gate, precision, provenance
 from anygpu.bench.errors import BadInput
+from anygpu.bench.figures import Entry
 from anygpu.bench.plan import Plan
 from anygpu.bench.process import Process, ProcessError
 from anygpu.bench.reference import Reference
@@ -19,6 +20,9 @@ from anygpu.bench.results import Outcome, Result, TimeToAccuracy
 from anygpu.bench.worker import Worker
 from anygpu.bench.workloads import Workload
 from anygpu.runtime.anonymity import anonymous
+
+#: How often figures that disagree are measured again, before they are left to be flagged.
+_REPEATS = 2
 
 
 class Runner:
@@ -70,7 +74,7 @@ class Runner:
             host=host,
             device=facts,
             versions=provenance.versions(),
-            environment=provenance.environment(),
+            environment=provenance.environment() | self._device.footing,
             settings=self._settings,
             prices=prices,
             workloads=[],
@@ -93,7 +97,9 @@ class Runner:
             if self._check(workload, outcome) and self._time(outcome):
                 if wanted and not tries and outcome.peak_bytes:
                     self._stage(outcome, "largest_batch", "estimate_largest_batch", outcome.peak_bytes)
-                self._feed(workload, outcome)
+                if "pipeline" not in self._settings.skip:
+                    self._feed(outcome, result)
+                self._learn(workload, outcome)
                 if tries:
                     self._say(f"{outcome.name}: largest batch")
                     self._stage(outcome, "largest_batch", "search_largest_batch")
@@ -147,9 +153,21 @@ class Runner:
             self._wrong(outcome, "the loss was no longer finite after the timed steps")
         return bool(outcome.throughput)
 
-    def _feed(self, workload: Workload, outcome: Outcome) -> None:
-        if "pipeline" not in self._settings.skip:
+    def _feed(self, outcome: Outcome, result: Result) -> None:
+        """Measures the pipeline. If that contradicts the throughput, either may be at fault, so both are repeated."""
+        self._stage(outcome, "pipeline", "pipeline")
+        for _ in range(_REPEATS):
+            if not ((earlier := outcome.throughput) and Entry("", result, outcome).contradictions):
+                return
+            self._say(f"{outcome.name}: timing again, since its figures disagree")
+            if not (timed := self._device.ask("throughput")):
+                return
+            timed.first_step_seconds, timed.warm_up_seconds = earlier.first_step_seconds, earlier.warm_up_seconds
+            timed.replaced_seconds = [*earlier.replaced_seconds, earlier.median]
+            outcome.throughput = timed
             self._stage(outcome, "pipeline", "pipeline")
+
+    def _learn(self, workload: Workload, outcome: Outcome) -> None:
         target = self._plan.target(workload)
         if target is None:
             if self._plan.folder and workload.target and "accuracy" not in self._settings.skip:

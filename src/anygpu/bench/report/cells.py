@@ -45,6 +45,11 @@ def _start(entry: Entry) -> str | None:
     return f"{duration(timed.compile_seconds)}, {duration(timed.warm_up_seconds)}" if timed else None
 
 
+def _replaced(entry: Entry) -> str | None:
+    timed = entry.outcome.throughput
+    return ", ".join(map(duration, timed.replaced_seconds)) if timed else None
+
+
 def _gate(entry: Entry) -> str | None:
     gate = entry.outcome.gate
     return f"{gate.gradient_error:.0e} (limit {gate.gradient_limit:.0e})" if gate else None
@@ -94,6 +99,7 @@ _FIGURES: dict[str, Callable[[Entry], str | None]] = {
     "Real data, samples/s": lambda entry: number(entry.real_speed) if entry.real_speed else None,
     "Limited by": lambda entry: entry.limit,
     "Compile, warm-up": _start,
+    "Timed again, after steps of": _replaced,
     "Gradient error": _gate,
     "Peak memory": lambda entry: size(entry.outcome.peak_bytes) if entry.outcome.peak_bytes else None,
     "Largest batch": _largest_batch,

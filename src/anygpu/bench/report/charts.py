@@ -204,9 +204,8 @@ def summary(comparison: Comparison) -> str:
     rows = math.ceil(len(groups) / columns) or 1
     width = (_WIDTH + 0.2) * columns
     remarks = comparison.caveats()
-    remarks += [
-        f"{group.conditions}, {entry.key}: busy host." for group in groups for entry in group.entries if entry.busy_host
-    ]
+    for group in groups:
+        remarks += [f"{group.conditions}, {e.key}: {', '.join(e.warnings)}." for e in group.entries if e.warnings]
     notes = [line for remark in remarks for line in textwrap.wrap(remark, 60 * columns)]
     with _styled():
         figure = Figure((width, 0.5 + rows * (0.4 + 0.42 * slots) + 0.15 * len(notes)), layout="constrained")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import jinja2
 
 from anygpu.bench.comparison import Comparison
-from anygpu.bench.report import cells, charts
+from anygpu.bench.report import cells, charts, summary
 
 
 def render(comparison: Comparison) -> str:
@@ -16,4 +16,5 @@ def render(comparison: Comparison) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    return environment.get_template("page.html").render(comparison=comparison, cells=cells, charts=charts)
+    template = environment.get_template("page.html")
+    return template.render(comparison=comparison, summary=summary.of(comparison), cells=cells, charts=charts)
