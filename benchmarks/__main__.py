@@ -13,7 +13,7 @@ import torch
 
 from anygpu.bench.process import ProcessError
 from benchmarks import report, selection
-from benchmarks.comparison import Outcome, compare
+from benchmarks.comparison import COMPILED, Outcome, compare
 from benchmarks.groups import GROUPS
 from benchmarks.peer import Peer
 
@@ -22,7 +22,8 @@ def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("filters", nargs="*", help=selection.HELP)
     parser.add_argument("--json", type=report.result_file, metavar="FILE", help="also write every measurement there")
-    parser.add_argument("--rounds", type=int, default=5, help="timed rounds of each peer (default: 5)")
+    parser.add_argument("--rounds", type=int, default=5, help="of each peer; up to twice that if unsteady (default: 5)")
+    parser.add_argument("--compiled", action="store_true", help="time training steps compiled too, in turns with eager")
     parser.add_argument("--no-peak-memory", action="store_true", help="on a CPU it takes two more processes a model")
     parser.add_argument("--no-clblast", action="store_true", help="leave out CLBlast, which is slow on a CPU")
     parser.add_argument("--inductor", action="store_true", help="on a CPU too, time PyTorch's own torch.compile")
@@ -58,13 +59,17 @@ def _run(arguments: argparse.Namespace, cleanup: contextlib.ExitStack) -> list[O
     on_steps = [started(name) for name in ["cuda+tf32"] * large + ["torchvulkan"] * arguments.torchvulkan if has_steps]
     compiles = any(address.row().prepare_compiled for address in addresses) and (large or arguments.inductor)
     inductor = [started(f"{peers[1].name}+compile")] if compiles else []
+    has_eager_steps = any(address.group == "training" for address in addresses)
+    compiled = [started(COMPILED)] if arguments.compiled and has_eager_steps else []
     print(f"Python {platform.python_version()} on {platform.platform()}\n{report.LEGEND}")
     outcomes: list[Outcome] = []
+    cleanup.callback(lambda: print(report.steps(outcomes), flush=True))
     for address in addresses:
         row = address.row()
         rivals = (
             peers + clblast * bool(row.clblast) + on_steps * row.measures_memory + inductor * bool(row.prepare_compiled)
         )
+        rivals += compiled * (address.group == "training")
         outcome = compare(address, rivals, arguments.rounds, memory=not arguments.no_peak_memory)
         if not outcomes or outcomes[-1].group != outcome.group:
             print(report.heading(outcome))

@@ -7,7 +7,9 @@ import os
 import re
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
+import psutil
 import torch
 
 import anygpu
@@ -28,10 +30,11 @@ class PyTorch:
         self.module = torch.get_device_module(self.device)
         precision.allow("tf32" if variant == "tf32" else "float32")
 
-    def describe(self) -> dict[str, str]:
+    def describe(self) -> dict[str, Any]:
         on_cpu = self.device.type == "cpu"
         name = f"CPU, {torch.get_num_threads()} threads" if on_cpu else self.module.get_device_name()
-        return {"device": name, "version": f"PyTorch {torch.__version__}"}
+        memory = psutil.virtual_memory().total if on_cpu else self.module.get_device_properties(0).total_memory
+        return {"device": name, "version": f"PyTorch {torch.__version__}", "memory_bytes": memory}
 
     def prepare(self, row: Row) -> Case:
         return ((self._compiles and row.prepare_compiled) or row.prepare)(self.device)
@@ -70,13 +73,14 @@ class AnyGPU(PyTorch):
         os.environ["ANYGPU_STRICT"] = "1"
         super().__init__("anygpu+compile")
 
-    def describe(self) -> dict[str, str]:
+    def describe(self) -> dict[str, Any]:
         found = self.module.get_device_properties()
         return {
             "device": found.name,
             "version": f"anygpu {anygpu.__version__}, driver {found.driver}",
             "kind": found.kind,
             "vendor": found.vendor,
+            "memory_bytes": found.total_memory,
         }
 
 

@@ -34,8 +34,10 @@ class Row:
     tolerance: float = 1e-5
     #: How many consecutive runs are checked: more than one where a run changes state.
     checked_runs: int = 1
+    #: Whether each run is more work than the one before. Every peer then makes equally many.
+    grows: bool = False
     measures_memory: bool = False
-    #: Whether to tell how many kernels anygpu launches in a run, once the timing has warmed it up.
+    #: Whether to tell anygpu's launches in a run, with their time and memory, once the timing has warmed it up.
     counts_launches: bool = False
     #: The sizes (m, n, k) under which CLBlast joins as a peer.
     clblast: tuple[int, int, int] | None = None

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import gc
 import importlib
-import os
 import time
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ import torch
 
 from anygpu.bench import timing
 from anygpu.bench.sampling import sample
+from benchmarks import cores
 from benchmarks.engines import AnyGPU, PyTorch, TorchVulkan
 from benchmarks.row import Case, Row
 
@@ -27,12 +27,21 @@ class Address(NamedTuple):
     name: str
     large: bool
 
+    @property
+    def group(self) -> str:
+        return self.module.rpartition(".")[2]
+
+    @property
+    def path(self) -> str:
+        return f"{self.group}/{self.name}"
+
     def row(self) -> Row:
         return next(row for row in importlib.import_module(self.module).rows(self.large) if row.name == self.name)
 
 
 class Worker:
     engine: Any
+    row: Row
     case: Case
 
     def __init__(self, name: str) -> None:
@@ -43,15 +52,15 @@ class Worker:
         elif name == "torchvulkan":
             self.engine = TorchVulkan()
         else:
-            self.engine = AnyGPU() if name == "anygpu" else PyTorch(name)
+            self.engine = AnyGPU() if name.startswith("anygpu") else PyTorch(name)
 
-    def describe(self) -> dict[str, str]:
+    def describe(self) -> dict[str, Any]:
         return self.engine.describe()
 
     def prepare(self, address: Address) -> float | list[np.ndarray]:
         """The error against float64 where the case knows it; otherwise its results, for comparison."""
         self.release()
-        row = address.row()
+        row = self.row = address.row()
         self.case = self.engine.prepare(row)
         samples: list[np.ndarray] = []
         for _ in range(row.checked_runs):
@@ -64,13 +73,9 @@ class Worker:
 
     def release(self) -> None:
         vars(self).pop("case", None)
+        gc.unfreeze()
         gc.collect()
         self.engine.empty_cache()
-
-    def lead_process_group(self) -> int:
-        """So that one signal reaches the compilers that this process starts, too."""
-        os.setpgid(0, 0)
-        return os.getpid()
 
     def await_idle_device(self) -> None:
         """A GPU serves processes in turns of milliseconds, so quick answers mean that the others' queues are empty."""
@@ -79,26 +84,32 @@ class Worker:
             probe.add_(1).item()
             quick = quick + 1 if time.monotonic() - start < 5e-4 else 0
 
-    def kernels(self) -> list[tuple[str, int, int, float]]:
-        """Each launch of one run on anygpu: its operators, bytes, operations and seconds."""
+    def inspect(self) -> tuple[list[tuple[str, int, int, float]], int]:
+        """Of one run on anygpu: each launch's operators, bytes, operations and seconds; and the peak of its memory."""
         with self.engine.module.profile() as profile:
-            self.case.run()
-        return [(run.label, run.bytes, run.operations, run.seconds) for run in profile.kernels]
+            peak = self.allocator_peak()
+        return [(run.label, run.bytes, run.operations, run.seconds) for run in profile.kernels], peak
 
     def remark(self) -> str:
         return self.case.remark
 
     def time(self, runs: int) -> float:
         """Seconds a run."""
+        cores.move_to_fastest()
         if runs > 1:
             # The pause before this round left the caches cold and the threads asleep.
             self.case.run()
         return timing.seconds_each(self.case.run, self.engine.synchronize, runs)
 
-    def runs_within(self, seconds: float) -> int:
-        if isinstance(self.engine, AnyGPU):
+    def warm_up(self) -> None:
+        """Does all compiling that the checked runs have left."""
+        if self.row.grows or (isinstance(self.engine, AnyGPU) and not self.row.prepare_compiled):
             timing.settle(self.case.run, self.engine.synchronize)
-        return timing.runs_within(self.case.run, self.engine.synchronize, seconds)
+        # Or one round in many would pay for a collection that visits every object of PyTorch and of transformers.
+        gc.freeze()
+
+    def runs_within(self, seconds: float) -> int:
+        return 1 if self.row.grows else timing.runs_within(self.case.run, self.engine.synchronize, seconds)
 
     def allocator_peak(self) -> int:
         return self.engine.allocator_peak(self.case)

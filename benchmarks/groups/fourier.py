@@ -20,6 +20,9 @@ def _transform(name: str, batch: int, *lengths: int, dtype: torch.dtype = torch.
 
     def prepare(device: torch.device) -> Case:
         numbers = normal(batch, *lengths, *[2] * (not is_real), dtype=dtype, device=device)
+        if name == "irfft":
+            # A real signal's first and last coefficients are real. Libraries differ in what they make of others.
+            numbers[:, :: lengths[-1] - 1, 1] = 0
         x = numbers if is_real else torch.view_as_complex(numbers)
         options = {"dim": (1, 2, 3)} if name == "fftn" else {}
 

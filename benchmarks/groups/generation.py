@@ -40,18 +40,21 @@ def row(name: str, build: Callable[[], Any], batch: int, *, is_new: bool) -> Row
         prompt = torch.randint(3, 1000, (batch, 8))
         model, prompt = model.to(device), prompt.to(device)
         settings = {"do_sample": False, "eos_token_id": None, "pad_token_id": 0, "return_dict_in_generate": True}
-        text, cache = prompt, None
+        text, cache = prompt, dict[str, Any]()
 
         def run() -> torch.Tensor:
             nonlocal text, cache
-            result = model.generate(text, cache=cache, max_new_tokens=_TOKENS, **settings)
+            result = model.generate(text, max_new_tokens=_TOKENS, **settings, **cache)
             if is_new:
-                text, cache = result.sequences, result.cache
+                # Releases differ in what they call the cache, but each takes it back under the name that it gave.
+                cache = {key: each for key, each in result.items() if isinstance(each, transformers.Cache)}
+                text = result.sequences
             return result.sequences[:, -_TOKENS:]
 
         return Case(run, remark=f"{_TOKENS} tokens")
 
-    return Row(f"{name} x{batch}, {'new' if is_new else 'known'} lengths", prepare, "ms", tolerance=0)
+    title = f"{name} x{batch}, {'new' if is_new else 'known'} lengths"
+    return Row(title, prepare, "ms", tolerance=0, grows=is_new, counts_launches=True)
 
 
 def rows(large: bool) -> Iterator[Row]:

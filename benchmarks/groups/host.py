@@ -52,4 +52,4 @@ def _rows() -> Iterator[Row]:
 
 
 def rows(large: bool) -> Iterator[Row]:
-    return (dataclasses.replace(row, measures_memory=False, counts_launches=True) for row in _rows())
+    return (dataclasses.replace(row, measures_memory=False) for row in _rows())

@@ -31,6 +31,7 @@ def row(name: str, build: Callable[[int, int], Job], sizes: tuple[int, int], aut
         tolerance=2e-2 if autocast else 1e-3,
         checked_runs=3,
         measures_memory=True,
+        counts_launches=True,
         prepare_compiled=prepare_compiled if compiled else None,
     )
 

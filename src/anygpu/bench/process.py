@@ -89,7 +89,7 @@ def _death(process: BaseProcess) -> str:
 class Process:
     def __init__(self, name: str, create: Callable[[str], object], patience: float) -> None:
         """Starts nothing yet. In the process, `create(name)` will answer, each time within `patience` seconds."""
-        self.name, self._create, self._patience = name, create, patience
+        self.name, self._create, self.patience = name, create, patience
         self._process: BaseProcess | None = None
         self._busy = False
         # Registering makes anygpu the process's accelerator, which breaks the backward pass on other accelerators.
@@ -125,14 +125,14 @@ class Process:
         assert process is not None
         try:
             # A loader's forked workers hold the pipe open, so it alone does not tell of a death.
-            for _ in range(int(self._patience)):
+            for _ in range(int(self.patience)):
                 if self._connection.poll(1):
                     break
                 if not process.is_alive():
                     raise EOFError
             else:
                 self.close()
-                raise ProcessError(f"{self.name} gave no answer within {self._patience:.0f} s")
+                raise ProcessError(f"{self.name} gave no answer within {self.patience:.0f} s")
             answer, failure = self._connection.recv()
         except (EOFError, OSError):
             process.join(5)
