@@ -29,6 +29,8 @@ class Capabilities:
     local_bytes: int = 32 << 10
     private_bytes: int = 4 << 10
     argument_bytes: int = 1024
+    #: From this many elements on, a GPU's generated loop is worth a longer program of its own.
+    large_loop: int = 1 << 22
     #: How many buffers one kernel can take, where that is fewer than `argument_bytes` allows.
     most_buffers: int | None = None
     buffer_bytes: int = 1 << 30
@@ -59,6 +61,11 @@ class Capabilities:
     identity: Identity = Identity()  # noqa: RUF009
     #: Which of the machine's cards with this identity, so that a child process opens the same.
     card: int = field(default=0, compare=False)
+
+    @property
+    def packs_bfloat16(self) -> bool:
+        """Whether it has PTX's rounding to bfloat16, which came together with the products of that type."""
+        return "mma.m16n8k16.bfloat16" in self.instructions and not self.emulated
 
     @property
     def is_real_gpu(self) -> bool:

@@ -16,7 +16,7 @@ Space = Literal["global", "local", "private"]
 Operation = Literal[
     "+", "-", "*", "/", "%", "&", "|", "^", "<<", ">>", "<", "<=", ">", ">=", "==", "!=",
     "copy", "negate", "not", "invert", "multiply_add", "select", "spread", "join", "lanes",
-    "convert", "reinterpret", "half_to_float", "float_to_half",
+    "convert", "reinterpret", "half_to_float", "float_to_half", "pack_bfloat16",
     "load", "address", "cast_pointer", "group_id", "thread_id",
     "function", "atomic", "matrix",
 ]  # fmt: skip
@@ -168,6 +168,8 @@ class Trace:
     functions: set[tuple[str, DType]] = field(default_factory=set)
     #: Whether the same memory may be written as one type and read as another, which C otherwise rules out.
     puns_types: bool = False
+    #: Whether the device has one instruction that rounds two numbers to bfloat16.
+    packs_bfloat16: bool = False
     #: The number of this launch's first workgroup, if it is a part of a longer one.
     first_group: Symbol | None = None
 

@@ -94,6 +94,7 @@ class KernelCall:
     def traced(self, capabilities: Capabilities, dialect: type[Printer]) -> Traced:
         """Also checks the call against the device's limits."""
         with ir.tracing(self.group_size, self.safeguards) as trace:
+            trace.packs_bfloat16 = capabilities.packs_bfloat16 and not self.safeguards
             self.function(*self.arguments)
         private_limit = _PRIVATE_BYTES_ACROSS_BARRIER if trace.has_barrier else capabilities.private_bytes
         for what, needed, limit in (

@@ -43,6 +43,13 @@ class Pointer(ir.Symbol):
         """`other` where the condition holds, else this pointer."""
         return self._derive(self.dtype, "select", condition, other, self)
 
+    def variable(self) -> Pointer:
+        """A copy that `point_at` may change."""
+        return self._derive(self.dtype, "copy", self)
+
+    def point_at(self, other: Pointer) -> None:
+        ir.current_trace().emit(ir.Assign(self, other), (self, other))
+
     @property
     def _stored_as(self) -> DType:
         return uint16 if self.dtype.is_half else uint8 if self.dtype is bool_ else self.dtype

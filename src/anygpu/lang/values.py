@@ -78,6 +78,9 @@ class Value(ir.Symbol):
 
     def to(self, dtype: DType) -> Value:
         """Convert. A half-precision `dtype` rounds to it and gives the result as float32."""
+        if dtype is bfloat16 and ir.current_trace().packs_bfloat16:
+            wide = self.to(float32)
+            return vector([_packed_bfloat16(0, wide[lane]) for lane in range(self.width)]).view(float32)
         if dtype.is_half:
             return decode_half(encode_half(self.to(float32), dtype), dtype)
         if dtype is self.dtype:
@@ -233,10 +236,19 @@ def decode_half(bits: Value, dtype: DType) -> Value:
     return let(float32, bits.width, "half_to_float", bits)
 
 
+def _packed_bfloat16(low: Operand, high: Operand) -> Value:
+    """Two float32, rounded into the halves of one word. In plain arithmetic each takes six instructions."""
+    return let(uint32, 1, "pack_bfloat16", *unify(high, low))
+
+
 def encode_half(value: Value, dtype: DType) -> Value:
     """The 16 bits nearest to a float32, ties to even."""
     if dtype is not bfloat16:
         return let(uint16, value.width, "float_to_half", value)
+    if ir.current_trace().packs_bfloat16:
+        if value.width == 1:
+            return _packed_bfloat16(value, 0).to(uint16)
+        return vector([_packed_bfloat16(value[at], value[at + 1]) for at in range(0, value.width, 2)]).view(uint16)
     bits = value.view(uint32)
     rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
     return where(value.differs(value), 0x7FC0, rounded).to(uint16)

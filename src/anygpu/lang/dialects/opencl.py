@@ -137,6 +137,11 @@ class OpenCL(Printer):
             case ir.Let(result, "float_to_half", (value,)):
                 yield f"{self._declare(result)};"
                 yield f"vstore_half{_suffix(value.width)}_rte({text(value)}, 0, (__private half *)&{text(result)});"
+            case ir.Let(result, "pack_bfloat16", (high, low)):
+                # Not volatile, so that the compiler may move it and drop it like any arithmetic.
+                yield f"{self._declare(result)};"
+                operands = f'"=r"({text(result)}) : "f"({text(high)}), "f"({text(low)})'
+                yield f'__asm__("cvt.rn.bf16x2.f32 %0, %1, %2;" : {operands});'
             case ir.Escapable(body):
                 label = self._labels[statement] = f"end{len(self._labels)}"
                 yield from ["{", *self._block(body), f"}} {label}:;"]
