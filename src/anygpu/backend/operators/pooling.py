@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -25,11 +26,14 @@ from anygpu.compiler.expressions import (
     within,
 )
 from anygpu.compiler.graph import Node
-from anygpu.compiler.index import Affine, Index, dense_strides, dot
+from anygpu.compiler.index import Affine, Index, Shape, dense_strides, dot
 from anygpu.families.scatter.build import scatter
-from anygpu.lang.dtypes import bool_, int32, int64
+from anygpu.lang.dtypes import DType, bool_, int32, int64
 from anygpu.lang.values import Value, maximum, minimum, where
 from anygpu.lang.view import is_below
+
+#: On GPUs, windows of up to this many taps are unrolled, and their shape is then part of the program.
+_MOST_UNROLLED_TAPS = 9
 
 
 def _clipped_length(start: Value, stop: Value, low: Value, high: Value) -> Value:
@@ -105,6 +109,66 @@ def _windows(
     return node, range(len(shape), node.rank)
 
 
+def _is_unrolled(node: Node, taps: range) -> bool:
+    """As a reduction, each small window would pay for a team, and for dividing its way from tap to tap."""
+    count = math.prod(node.shape[dim] for dim in taps)
+    return node.graph.capabilities.parallel_groups and count <= _MOST_UNROLLED_TAPS
+
+
+def _each_tap(node: Node, index: Index) -> list[Expr]:
+    """A window's elements, in order."""
+    taps = itertools.product(*map(range, node.shape[len(index) :]))
+    return [node.at((*index, *(Affine(constant=at) for at in tap))) for tap in taps]
+
+
+def _stored(windows: Node, taps: range, dtype: DType, compute: Callable[[Index], Expr]) -> Node:
+    """A result for each window, in memory."""
+    shape, strides = windows.shape[: taps.start], windows.strides[: taps.start]
+    return windows.graph.copy(Node(windows.graph, shape, dtype, compute, [windows], cost=1, like=strides))
+
+
+def _window_sums(windows: Node, taps: range) -> Node:
+    if not _is_unrolled(windows, taps):
+        return windows.graph.reduce(SUM, windows, taps, keepdim=False)
+    dtype = windows.dtype.computed_as
+
+    def total(index: Index) -> Expr:
+        terms = (cast(each, dtype) for each in _each_tap(windows, index))
+        return functools.reduce(functools.partial(Apply, SUM.function, dtype), terms)
+
+    return _stored(windows, taps, dtype, total)
+
+
+def _replaces(x: Value, later: Value) -> Value:
+    """Going backwards through a window, this finds what the CPU picks: the first of the largest, or the last NaN."""
+    return ~(x < later) & later.equals(later)
+
+
+def _largest_unrolled(x: Node, shape: Sequence[int], axes: Sequence[_Sliding], plane: Shape) -> tuple[Node, Node]:
+    """Each window's maximum and its place, from one look at each element."""
+    dtype, rank = x.dtype.computed_as, len(axes)
+    # Fusion shares the work of both results only if they use the very same constants.
+    lowest, nowhere, always = Constant(x.dtype.lowest, dtype), Constant(0, int32), Constant(True, bool_)
+    values, taps = _windows(x, shape, axes, lambda _, at, exists: cast(x.at(at, exists), dtype), dtype)
+    places = _windows(x, shape, axes, lambda _, at, __: cast(position_of(dot(at[-rank:], plane)), int32), int32)[0]
+    present = _windows(x, shape, axes, lambda _, __, exists: exists or always, bool_)[0]
+
+    def picked(index: Index) -> tuple[Expr, Expr]:
+        largest: Expr = lowest
+        chosen: Expr = nowhere
+        window = zip(*(_each_tap(each, index) for each in (values, places, present)), strict=True)
+        for value, place, exists in reversed(list(window)):
+            wins = both(Apply(_replaces, bool_, value, largest), None if exists is always else exists)
+            assert wins is not None
+            largest, chosen = Apply(where, dtype, wins, value, largest), Apply(where, int32, wins, place, chosen)
+        return largest, chosen
+
+    return (
+        _stored(values, taps, x.dtype, lambda index: cast(picked(index)[0], x.dtype)),
+        _stored(values, taps, int64, lambda index: cast(picked(index)[1], int64)),
+    )
+
+
 def _rank_in_window(x: Value, largest: Value, place: Value) -> Value:
     """A rank that is least for the element that the CPU picks: the first of the largest, or the last NaN."""
     return where(x.differs(x), ~place, where(x.equals(largest), place, place.dtype.highest))
@@ -124,6 +188,8 @@ def _max_pool(
     values, taps = _windows(
         x, shape, axes, lambda _, at, exists: masked(x.at(at, exists), exists, x.dtype.lowest), x.dtype
     )
+    if _is_unrolled(values, taps):
+        return _largest_unrolled(x, shape, axes, plane)
     largest = graph.reduce(MAXIMUM, values, taps, keepdim=False)
 
     def rank(window: Index, at: Index, exists: Expr | None) -> Expr:
@@ -156,7 +222,7 @@ def _average_pool(
     require(x.dtype.is_float and divisor != 0)
     axes = _sliding(call, x, length, stride, padding, 1, counts_padding)
     values, taps = _windows(x, call.shape, axes, lambda _, at, exists: masked(x.at(at, exists), exists, 0), x.dtype)
-    sums = call.graph.reduce(SUM, values, taps, keepdim=False)
+    sums = _window_sums(values, taps)
     return Node(
         call.graph, call.shape, sums.dtype, lambda index: _divided(sums.at(index), axes, index, divisor), [sums]
     )
@@ -179,7 +245,7 @@ def _gathered(
     x.graph.realize(gradient)
     shares = Node(x.graph, (*x.shape, *(axis.most_covering for axis in axes)), x.dtype.computed_as, compute, [gradient])
     shares.strides = (*x.strides, *[0] * rank)
-    return x.graph.reduce(SUM, shares, range(x.rank, shares.rank), keepdim=False)
+    return _window_sums(shares, range(x.rank, shares.rank))
 
 
 def _scattered_back(call: Call, gradient: Node, chosen: Node, rank: int) -> Node:
