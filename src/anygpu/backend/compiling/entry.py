@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from anygpu.backend import aliasing
-from anygpu.backend.compiling import nodes
+from anygpu.backend.compiling import instance_norms, nodes
 from anygpu.backend.compiling.partition import MAY_CHANGE, VISIBLE_OUTPUTS, partition
 from anygpu.backend.compiling.script import CompiledGraph
 from anygpu.backend.device import snapshots
@@ -98,6 +98,7 @@ def backend(module: fx.GraphModule, examples: Sequence[Any], **settings_for_indu
     A call whose updated arguments overlap others runs eagerly: in a traced graph, no other would see the update.
     """
     everything = set(range(len(examples)))
+    instance_norms.replace_in(module)
     try:
         traced = compilation.through_autograd(module, examples, partition, _compile_graph, table.decomposition)
     except Exception as error:
