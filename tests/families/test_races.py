@@ -7,6 +7,23 @@ pytestmark = needs_oclgrind
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
+def test_large_loops_and_lists():
+    source = """
+found[0] = replace(found[0], capabilities=replace(found[0].capabilities, large_loop=0))
+r = torch.randn
+check(lambda x: torch.var_mean(x, 0), r(4100, 8))
+check(lambda x: x.log_softmax(1), r(2, 2052))
+check(lambda x, y: x * y, r(4, 24).bfloat16(), r(24).bfloat16())
+check(lambda x, y: x + y, r(4, 65), r(4, 1))
+check(lambda *t: torch.ops.aten.native_layer_norm_backward(*t[:2], [8], *t[2:], [True] * 3),
+      r(20, 8), r(20, 8), r(20, 1), r(20, 1), r(8), r(8))
+check(lambda *t: torch._foreach_neg(t), r(4), r(1100), r(8))
+"""
+    assert run_under_oclgrind(source, "minimal") == []
+
+
+@pytest.mark.slow
 def test_sorting_scans_scatters_and_sampling():
     source = """
 r = torch.randn

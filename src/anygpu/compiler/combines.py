@@ -48,3 +48,11 @@ SUM = Combine(add, lambda dtype: 0)
 PRODUCT = Combine(multiply, lambda dtype: 1)
 MAXIMUM = Combine(larger, lambda dtype: dtype.lowest)
 MINIMUM = Combine(smaller, lambda dtype: dtype.highest)
+
+
+def _needs_counts(first: Value, second: Value) -> Value:
+    raise AssertionError("moments cannot be combined without their counts, so their reductions must not be split")
+
+
+#: The mean of floats, and the sum of their squared distances from it. Both come from one pass; see `totals.Moments`.
+MEAN, SPREAD = (Combine(_needs_counts, lambda dtype: 0) for _ in range(2))

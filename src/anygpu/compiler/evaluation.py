@@ -6,11 +6,11 @@ import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
-from anygpu.compiler.instructions import Access, Form, Instruction, Write
-from anygpu.lang.control import when
+from anygpu.compiler.instructions import ALIGNED_BYTES, Access, Form, Instruction, Write
+from anygpu.lang.control import otherwise, when
 from anygpu.lang.dtypes import DType, int64
 from anygpu.lang.memory import Pointer
-from anygpu.lang.values import Int, Value, as_value, fold_lanes, lane_numbers, literal, maximum, minimum, where
+from anygpu.lang.values import Int, Value, as_value, fold_lanes, lane_numbers, literal, maximum, minimum, vector, where
 from anygpu.lang.view import is_below
 from anygpu.runtime.allocator import GUARD_BYTES
 from anygpu.runtime.errors import BAD_INDEX
@@ -27,7 +27,7 @@ def _is(step: Int, number: int) -> bool:
 
 @dataclass(frozen=True)
 class Point:
-    """A vector of `width` elements along one loop, of which the first `count` exist.
+    """A vector of `width` elements along one loop, of which the first `count` exist: all, if that is None.
 
     Values that do not change along that loop stay scalars. Lanes beyond `count` hold arbitrary numbers, and so may all
     lanes unless the point `exists`. Such numbers must neither be followed as addresses nor be reported as faults.
@@ -40,11 +40,13 @@ class Point:
     digits: dict[int, Value] = field(default_factory=dict)
     vector_loop: int | None = None
     width: int = 1
-    count: Int = 1
+    count: Int | None = 1
+    #: For a vector that may begin before its row: how many of the first lanes do not exist either.
+    skipped: Value | None = None
     values: dict[int, Value] = field(default_factory=dict)
     exists: Value | bool = True
 
-    def inside(self, first_loop: int, digits: Sequence[Value], width: int = 1, count: Int = 1) -> Point:
+    def inside(self, first_loop: int, digits: Sequence[Value], width: int = 1, count: Int | None = 1) -> Point:
         """The point within further loops, with vectors along the last of them if `width` is above one."""
         added = {first_loop + position: digit.to(self.index_type) for position, digit in enumerate(digits)}
         point = replace(self, digits=self.digits | added, values=dict(self.values))
@@ -52,7 +54,10 @@ class Point:
 
     def live_lanes(self) -> Value:
         exists = as_value(self.exists)
-        return exists if self.width == 1 else exists & (self._lanes() < as_value(self.count).to(self.index_type))
+        if self.width == 1 or self.count is None:
+            return exists.spread(self.width)
+        live = exists & (self._lanes() < as_value(self.count).to(self.index_type))
+        return live if self.skipped is None else live & (self._lanes() >= self.skipped)
 
     def in_any_lane(self, condition: Value) -> Value:
         if condition.width == 1:
@@ -100,7 +105,7 @@ class Point:
                 return value
         raise AssertionError(f"{instruction.kind} gets its value from the kernel")
 
-    def _start(self, form: Form) -> Value:
+    def start(self, form: Form) -> Value:
         """The form's value in the first lane; a vector only if a computed term is."""
         total = literal(0, self.index_type)
         for loop, step in enumerate(form.steps):
@@ -116,12 +121,20 @@ class Point:
     def _in_each_lane(self, form: Form) -> Value:
         step = self._vector_step(form)
         if _is(step, 0):
-            return self._start(form)
-        # Lanes beyond the end repeat the last element, so that any address made from them exists.
-        return self._start(form) + minimum(self._lanes(), as_value(self.count).to(self.index_type) - 1) * step
+            return self.start(form)
+        start, lanes = self.start(form), self._lanes()
+        if self.count is None:
+            return start + lanes * step
+        # Lanes beyond an end repeat the element there, so that any address made from them exists.
+        lanes = lanes if self.skipped is None else maximum(lanes, self.skipped)
+        return start + minimum(lanes, as_value(self.count).to(self.index_type) - 1) * step
 
     def _is_indirect(self, access: Access) -> bool:
         return any(self.value(number).width > 1 for number, _ in access.address.computed)
+
+    def _piece(self, access: Access) -> int:
+        """The lanes of one access. Storages are aligned for no more than `ALIGNED_BYTES`."""
+        return min(self.width, ALIGNED_BYTES // access.dtype.size) if access.aligned else self.width
 
     def _load(self, access: Access, mask: Value) -> Value:
         step = self._vector_step(access.address)
@@ -130,13 +143,16 @@ class Point:
         if self._is_indirect(access):
             mask &= self.live_lanes()
         elif _is(step, 1) and access.aligned and mask.width == 1:
-            return access.pointer.load(where(mask, self._start(access.address), 0), self.width, aligned=True)
+            pointer, start, piece = access.pointer, where(mask, self.start(access.address), 0), self._piece(access)
+            return vector([pointer.load(start + at, piece, aligned=True) for at in range(0, self.width, piece)])
+        elif _is(step, 1) and self.count is None and mask.literal:
+            return access.pointer.load(self.start(access.address), self.width)
         elif self.overreads and _is(step, -1) and access.length is None:
-            start = self._start(access.address) - (self.width - 1)
+            start = self.start(access.address) - (self.width - 1)
             access.pointer.prefetch(start - _PREFETCH_BYTES // access.dtype.size)
             return access.pointer.load(start, self.width)[::-1]
         elif self.overreads and isinstance(step, int) and step * self.width * access.dtype.size in _OVERREAD:
-            start = self._start(access.address)
+            start = self.start(access.address)
             if access.length is not None:
                 # A vector with a lane inside the tensor stays put, and any other moves to within the allocator's guard.
                 reach, unsigned = step * self.width, self.index_type.bits
@@ -157,6 +173,19 @@ class Point:
             fault[2] = size
         return where(valid, wrapped, -1)
 
+    def _store(self, access: Access, start: Value, value: Value) -> None:
+        pointer, piece = access.pointer, self._piece(access)
+        if self.skipped is None and piece == self.width:
+            pointer.store(start, value, aligned=access.aligned, count=self.count)
+            return
+        is_whole = as_value(True) if self.count is None else as_value(self.count) >= self.width
+        with when(is_whole if self.skipped is None else is_whole & self.skipped.equals(0)):
+            for at in range(0, self.width, piece):
+                pointer.store(start + at, value[at : at + piece], aligned=access.aligned)
+        if self.count is not None:
+            with otherwise():
+                pointer.scatter(start + self._lanes(), value, self.live_lanes())
+
     def write(self, writes: Sequence[Write], shift: Int = 0) -> None:
         """Makes the stores. Everything is read first, since a store may overwrite another's input."""
         if len(writes) == 1 and writes[0].mask is not None and self.value(writes[0].mask).width == 1:
@@ -173,17 +202,18 @@ class Point:
             access, mask = write.access, as_value(True) if write.mask is None else self.value(write.mask)
             step, is_regular = self._vector_step(access.address), mask.width == 1 and not self._is_indirect(access)
             if write.alternates and pending:
-                start = self._start(access.address) + shift
+                start = self.start(access.address) + shift
                 access.pointer.store_pairs(start, value, pending.pop(0)[1], aligned=access.aligned, count=self.count)
             elif is_regular and _is(step, 1):
                 with when(mask):
-                    start = self._start(access.address) + shift
+                    start = self.start(access.address) + shift
                     if self.overreads:
                         access.pointer.prefetch(start + _PREFETCH_BYTES // access.dtype.size)
-                    access.pointer.store(start, value, aligned=access.aligned, count=self.count)
+                    self._store(access, start, value)
             elif is_regular and self.overreads and self.width > 1:
+                assert self.count is not None
                 with when(mask):
-                    access.pointer.store_every(step, self._start(access.address) + shift, value, self.count)
+                    access.pointer.store_every(step, self.start(access.address) + shift, value, self.count)
             else:
                 addresses = (self._in_each_lane(access.address) + shift).spread(self.width)
                 access.pointer.scatter(addresses, value, mask & self.live_lanes())

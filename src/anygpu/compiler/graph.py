@@ -12,6 +12,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from anygpu.compiler import loop_settings
+from anygpu.compiler.combines import MEAN, SPREAD
 from anygpu.compiler.effects import Footprint, History
 from anygpu.compiler.expressions import Apply, Combine, Constant, Expr, Load, Position, Reduce, Storage, cast, walk
 from anygpu.compiler.index import (
@@ -370,8 +371,9 @@ class Graph:
             return
         run = coalesce(ordered_columns, [largest.form] if largest else [])[-1][1]
         along_columns = order[-1] in columns and (run >= _SHORTEST_RUN or not ordered_rows)
-        splits = loop_settings.splits(volume(rows), volume(columns), along_columns, self.capabilities)
-        split_stride = 0
+        splits, split_stride = 1, 0
+        if combine not in (MEAN, SPREAD):
+            splits = loop_settings.splits(volume(rows), volume(columns), along_columns, self.capabilities)
         if splits > 1:
             part = Var(splits)
             # Vectors along the rows must stay aligned in every part.

@@ -20,6 +20,9 @@ from anygpu.lang.dtypes import DType, int32, int64, uint16
 from anygpu.lang.memory import Pointer
 from anygpu.lang.values import Int
 
+#: The most that is known of a storage's alignment, and the most that a GPU moves in one access.
+ALIGNED_BYTES = 16
+
 
 def index_type(largest: int) -> DType:
     """The type for indices up to `largest`: 32 bits where those leave room for a loop's last step beyond its end."""
@@ -71,6 +74,21 @@ class _Number(Term):
     def __init__(self, number: int) -> None:
         self.serial = -1 - number
         self.number = number
+
+
+def is_aligned(
+    place: Place, loops: Sequence[Var], vector_loops: Sequence[Var], width: int, grid: Affine | None = None
+) -> bool:
+    """Whether the place comes in aligned vectors. The other arguments are those of `Flattener.finish`."""
+    storage, address, element = place
+    offset = address if grid is None else address - grid
+    steps = [*map(offset.coefficient, (v for v in loops if v not in vector_loops)), offset.constant]
+    steps += map(offset.coefficient, offset.computed_terms)
+    return (
+        any(address.coefficient(variable) == 1 for variable in vector_loops)
+        and storage.alignment >= min(width * element.size, ALIGNED_BYTES)
+        and all(step % width == 0 for step in steps)
+    )
 
 
 class Flattener:
@@ -181,8 +199,15 @@ class Flattener:
 
     @property
     def places(self) -> list[Place]:
-        loads = [instruction.detail[0] for instruction in self._instructions if instruction.kind == "load"]
-        return loads + [place for place, _, _ in self._writes]
+        return self.loaded_places + self.stored_places
+
+    @property
+    def loaded_places(self) -> list[Place]:
+        return [instruction.detail[0] for instruction in self._instructions if instruction.kind == "load"]
+
+    @property
+    def stored_places(self) -> list[Place]:
+        return [place for place, _, _ in self._writes]
 
     @property
     def forms(self) -> list[Affine]:
@@ -199,9 +224,19 @@ class Flattener:
         return max([0, *map(reach, self.forms), *map(elements, self.places)])
 
     def finish(
-        self, loops: Sequence[Var], vector_loops: Sequence[Var], width: int, dtype: DType, *, on_gpu: bool
+        self,
+        loops: Sequence[Var],
+        vector_loops: Sequence[Var],
+        width: int,
+        dtype: DType,
+        *,
+        on_gpu: bool,
+        grid: Affine | None = None,
     ) -> tuple[tuple[Instruction, ...], tuple[Write, ...]]:
-        """Gives the instructions and the writes. `loops` are the kernel's digits; vectors run along `vector_loops`."""
+        """Gives the instructions and the writes. `loops` are the kernel's digits; vectors run along `vector_loops`.
+
+        Vectors begin with their row, or else wherever the address `grid` is a multiple of the width.
+        """
         # GPUs load aligned vectors whole. CPUs need no alignment, and shuffle for a step of -1 or 2.
         uses_alignment, shuffles = on_gpu and width > 1, not on_gpu
         buffers: dict[Storage, Buffer] = {}
@@ -221,14 +256,7 @@ class Flattener:
             storage, address, element = place
             if storage not in buffers:
                 buffers[storage] = Buffer(storage, storage.dtype)
-            steps = [*map(address.coefficient, (v for v in loops if v not in vector_loops)), address.constant]
-            steps += [factor for term, factor in address.terms if isinstance(term, _Number)]
-            aligned = (
-                uses_alignment
-                and any(address.coefficient(variable) == 1 for variable in vector_loops)
-                and storage.alignment >= min(width * element.size, 16)
-                and all(step % width == 0 for step in steps)
-            )
+            aligned = uses_alignment and is_aligned(place, loops, vector_loops, width, grid)
             return Access(buffers[storage], element, to_form(address), aligned)
 
         length_of = functools.cache(lambda storage: Parameter(storage.length, dtype, "length"))

@@ -8,7 +8,7 @@ import itertools
 import math
 from collections.abc import Container, Hashable, Sequence
 
-from anygpu.compiler import loop_kernel, loop_settings
+from anygpu.compiler import large_loops, loop_kernel, loop_settings
 from anygpu.compiler.effects import carried
 from anygpu.compiler.expressions import Storage
 from anygpu.compiler.fusion import Fused
@@ -73,19 +73,33 @@ def loop_call(
     elements = volume(kernel.rows) * max(map(volume, column_loops), default=1)
     dtype = index_type(max(flattener.largest_index(), volume(kernel.rows), *map(volume, column_loops)))
     all_loops = [variable for loops in (row_loops, *column_loops.values()) for variable, _ in loops]
-    instructions, writes = flattener.finish(all_loops, vector_loops, width, dtype, on_gpu=on_gpu)
+    is_large = loop_settings.is_large(elements, capabilities) and not leader.in_order
+    vectors = large_loops.Vectors(width)
+    if is_large:
+        element_loops = None if leader.reduces else row_loops
+        vectors = large_loops.vectors(flattener, elements, all_loops, vector_loops, element_loops)
+    width, grid, twice = vectors
+    instructions, writes = flattener.finish(all_loops, vector_loops, width, dtype, on_gpu=on_gpu, grid=grid)
+    if twice:
+        row_loops[0] = row_loops[0][0], row_loops[0][1] // 2
 
     def units(loops: Sequence[tuple[Var, int]]) -> list[int]:
         *outer, last = (extent for _, extent in loops)
+        last += 0 if grid is None else width - 1
         return [*outer, -(-last // width) if on_gpu and loops[-1][0] in vector_loops else last]
 
     def space(loops: Sequence[tuple[Var, int]], share: int) -> Space:
+        lanes = width if loops[-1][0] in vector_loops else 1
+        # Element-wise kernels gain next to nothing from knowing it, and so share their programs with small ones.
+        is_whole = is_large and (leader.reduces or twice) and grid is None and loops[-1][1] % lanes == 0
         return Space(
             axis=Axis.of(units(loops), dtype),
             first_loop=all_loops.index(loops[0][0]),
-            width=width if loops[-1][0] in vector_loops else 1,
+            width=lanes,
             last_extent=Parameter(loops[-1][1], dtype, "extent") if on_gpu else None,
             share=Parameter(share, dtype, "share"),
+            is_whole=is_whole,
+            grid=None if grid is None else writes[0].access.address,
         )
 
     row_units, teams, group_size = math.prod(units(row_loops)), None, loop_settings.group_size(capabilities)
@@ -109,16 +123,21 @@ def loop_call(
             lanes = width if leader.along_columns else 1
             orders[loop] = (walk, lanes, split_share[columns], bits) if loop.rounds else ()
     spaces = {columns: space(loops, split_share[columns]) for columns, loops in column_loops.items()}
+    works = [
+        work._replace(columns=spaces.get(columns), writes=tuple(writes[number] for number in numbers))
+        for columns, work, numbers in passes
+    ]
+    if is_large:
+        turns = [split_share.get(columns, 0) >> bits for columns, _, _ in passes]
+        works = large_loops.unrolled(works, turns, instructions, elements, width)
     program = Program(
         instructions=instructions,
         rows=space(row_loops, share),
-        passes=tuple(
-            work._replace(columns=spaces.get(columns), writes=tuple(writes[number] for number in numbers))
-            for columns, work, numbers in passes
-        ),
+        passes=tuple(works),
         split_groups=Divisor.of(groups) if leader.reduces else None,
         split_stride=Parameter(leader.split_stride, dtype, "split_stride") if leader.reduces else None,
         teams=teams,
+        twin_distance=Parameter(row_loops[0][1], dtype, "twin_distance") if twice else None,
     )
     return KernelCall(loop_kernel.fused, (program,), groups * leader.splits, group_size)
 

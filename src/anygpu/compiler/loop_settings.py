@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from anygpu.compiler.index import ceil_div
 from anygpu.lang.capabilities import Capabilities
+from anygpu.runtime.findings import LARGE_LOOPS
 
 #: The work-items in a GPU's workgroup, where the capabilities allow as many.
 FULL_GROUP_SIZE = 256
@@ -13,6 +14,8 @@ FULL_GROUP_SIZE = 256
 _COLUMN_TEAM_BITS = 3
 #: Workgroups that keep one of a GPU's compute units busy.
 _GROUPS_PER_UNIT = 8
+#: The same for teams that go down columns. All then run at once, and leave few partial results.
+_COLUMN_GROUPS_PER_UNIT = 4
 #: Less work than this, in elements, is not worth waking another core.
 _CPU_GRAIN = 1 << 14
 #: One accumulator adds at most this many numbers in a row, which bounds the rounding error.
@@ -33,6 +36,12 @@ def group_size(capabilities: Capabilities) -> int:
     return min(FULL_GROUP_SIZE, 1 << capabilities.group_size.bit_length() - 1)
 
 
+def is_large(elements: int, capabilities: Capabilities) -> bool:
+    """Whether a loop gets the longer code of `large_loops`."""
+    has_them = capabilities.parallel_groups and LARGE_LOOPS not in capabilities.turned_off
+    return has_them and elements >= capabilities.large_loop
+
+
 def vector_width(contiguous_sizes: Sequence[int], capabilities: Capabilities) -> int:
     """The lanes of a vector. `contiguous_sizes` are the element sizes of the accesses that run along it."""
     if not capabilities.parallel_groups:
@@ -47,8 +56,11 @@ def splits(rows: int, columns: int, along_columns: bool, capabilities: Capabilit
         size = group_size(capabilities)
         rows_per_group, members = (1, size * 4) if along_columns else (size // 2, 1 << _COLUMN_TEAM_BITS)
         groups = ceil_div(rows, rows_per_group)
-        for_speed = min(units * _GROUPS_PER_UNIT // groups, columns // (8 * members)) if groups < 2 * units else 1
-        return max(for_speed if columns >= 32 * members else 1, ceil_div(columns, LONGEST_CHAIN * members))
+        wanted = units * (_GROUPS_PER_UNIT if along_columns else _COLUMN_GROUPS_PER_UNIT)
+        for_speed = min(wanted // groups, columns // (8 * members)) if groups < 2 * units else 1
+        # Half a workgroup can go down each column, so a second launch pays only for long ones.
+        is_long = columns >= 32 * members if along_columns else columns > 4 * size
+        return max(for_speed if is_long else 1, ceil_div(columns, LONGEST_CHAIN * members))
     if along_columns and rows >= 4 * units and columns <= _CACHED_ROW:
         return 1
     if along_columns:
@@ -68,11 +80,13 @@ def member_bits(rows: int, columns: int, along_columns: bool, split_count: int, 
     """The logarithm of a GPU team's size. `rows` and `columns` count vectors."""
     size = group_size(capabilities)
     most = _bits(size)
-    to_fill = _bits(ceil_div(capabilities.compute_units * _GROUPS_PER_UNIT * size, rows * split_count))
     if along_columns:
+        to_fill = _bits(ceil_div(capabilities.compute_units * _GROUPS_PER_UNIT * size, rows * split_count))
         return min(most, _bits(columns), max(to_fill, 3, _bits(columns) - 2))
+    to_fill = (capabilities.compute_units * _COLUMN_GROUPS_PER_UNIT * size // (rows * split_count)).bit_length() - 1
     for_accuracy = _bits(ceil_div(columns, LONGEST_CHAIN))
-    return min(most - min(_bits(rows), most - _COLUMN_TEAM_BITS), _bits(columns), max(to_fill, for_accuracy))
+    # Two vectors side by side fill the smallest piece that memory delivers.
+    return min(most - (rows > 1), _bits(columns), max(to_fill, for_accuracy))
 
 
 def row_share(rows: int, elements: int, split_count: int, has_vectors: bool, capabilities: Capabilities) -> int:

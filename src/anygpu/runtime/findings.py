@@ -21,6 +21,7 @@ from anygpu.runtime import cache
 COMPENSATION = "float32 in pieces"
 FUSED_ATTENTION = "fused attention"
 FUSION = "fusion across operators"
+LARGE_LOOPS = "schedules of large loops"
 MATRIX_ATTENTION = "attention on matrix units"
 SPECTRAL_CONVOLUTION = "convolution by FFT"
 THIN_PRODUCTS = "schedules for thin products"

@@ -17,6 +17,8 @@ from anygpu.backend.operators.table import amends, decomposes, require, use_cpp_
 use_cpp_composite(aten.slice_backward, aten.select_backward, aten.diagonal_backward)
 # For complex numbers, the Python forms of these lead back to themselves.
 use_cpp_composite(aten.where.ScalarOther, aten.where.ScalarSelf, aten.where.Scalar)
+# The Python forms of these add up the mean twice.
+use_cpp_composite(aten.var_mean.default, aten.var_mean.dim)
 # These are `empty` and a random fill, which then fuse.
 use_cpp_composite(aten.rand, aten.rand_like, aten.randn, aten.randn_like, aten.randint, aten.randint_like)
 

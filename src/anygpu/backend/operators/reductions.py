@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,8 +12,9 @@ from anygpu.backend.operators.creation import prims
 from anygpu.backend.operators.table import Call, lowers, require
 from anygpu.compiler.combines import MAXIMUM, MINIMUM, PRODUCT, SUM
 from anygpu.compiler.expressions import Combine
-from anygpu.compiler.graph import EXPENSIVE, Node
+from anygpu.compiler.graph import Node
 from anygpu.compiler.index import dense_strides
+from anygpu.compiler.moments import average, divided, moments
 from anygpu.families.scan.build import scan
 from anygpu.lang.dtypes import bool_, int32, int64
 from anygpu.lang.values import Value, where
@@ -60,20 +60,10 @@ def _primitive(call: Call, x: Node, dims: Sequence[int] | None, output_dtype: An
     return call.graph.reduce(combine, x, [] if dims == [] else _dims(x, dims), keepdim=False)
 
 
-def _average(x: Node, dims: Sequence[int], keepdim: bool, correction: float = 0) -> Node:
-    graph, dtype = x.graph, x.dtype.computed_as
-    count = graph.constant(max(_count(x, dims) - correction, 0), dtype)
-    return graph.map(operator.truediv, dtype, graph.reduce(SUM, x, dims, keepdim=keepdim), count, cost=EXPENSIVE)
-
-
 @lowers(aten.mean)
 def _mean(call: Call, x: Node, dim: Dims = None, keepdim: bool = False, **_: Any) -> Node:
     require(call.dtype.is_float)
-    return _average(call.node(x, call.dtype), _dims(x, dim), keepdim)
-
-
-def _squared_distance(x: Value, mean: Value) -> Value:
-    return (x - mean) * (x - mean)
+    return average(call.node(x, call.dtype), _dims(x, dim), keepdim=keepdim)
 
 
 def _dropped(node: Node, dims: Sequence[int], keepdim: bool) -> Node:
@@ -86,12 +76,13 @@ def _dropped(node: Node, dims: Sequence[int], keepdim: bool) -> Node:
 def _var_mean(
     call: Call, x: Node, dim: Dims = None, correction: Any = None, keepdim: bool = False
 ) -> tuple[Node, Node]:
-    """The variance and the mean in two passes, which do not cancel as a sum of squares does."""
     require(x.dtype.is_float)
     dims = _dims(x, dim)
-    mean = _average(x, dims, keepdim=True)
-    squares = call.graph.map(_squared_distance, mean.dtype, x, mean)
-    return _average(squares, dims, keepdim, 1 if correction is None else correction), _dropped(mean, dims, keepdim)
+    mean, spread = moments(x, dims)
+    variance = divided(
+        _dropped(spread, dims, keepdim), max(_count(x, dims) - (1 if correction is None else correction), 0)
+    )
+    return variance, _dropped(mean, dims, keepdim)
 
 
 @lowers(aten.var.correction)

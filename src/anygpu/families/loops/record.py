@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 
-from anygpu.compiler.combines import MAXIMUM, SUM
+from anygpu.compiler import large_loops
+from anygpu.compiler.combines import MAXIMUM, SUM, add
+from anygpu.compiler.moments import moments
 from anygpu.families.family import Answers, Family
 from anygpu.families.loops import arithmetic
 from anygpu.families.safeguards import LOOPS
 from anygpu.families.trial import KnownAnswer, Trial
-from anygpu.lang.dtypes import DType, float32, float64, int64
+from anygpu.lang.capabilities import Capabilities
+from anygpu.lang.dtypes import DType, float32, float64, int16, int64
 from anygpu.lang.kernel import KernelCall
 from anygpu.runtime.device import Device
+from anygpu.runtime.findings import LARGE_LOOPS
 
 _RARE_FUNCTIONS = arithmetic.FUNCTIONS.keys() - arithmetic.COMMON
 
@@ -25,13 +30,33 @@ def _essentials(device: Device) -> float:
         (graph.reduce(SUM, trial.given(reals), [1], keepdim=False), reals.sum(1)),
         (graph.reduce(MAXIMUM, trial.given(counts, int64), [0], keepdim=False), counts.max(0)),
     ]
+    if graph.capabilities.parallel_groups:
+        # This shares the first sum's launch, in which a GPU finds its buffers through branches.
+        reduced.append((graph.reduce(SUM, trial.given(reals[:5]), [1], keepdim=False), reals[:5].sum(1)))
     return arithmetic.checked(trial, [*arithmetic.in_graph(trial, float32), *reduced], float32)
+
+
+def _large_loops(device: Device) -> float:
+    """Unrolled passes down columns and along ragged rows, and unaligned rows taken two at a time. All are tiny here."""
+    trial = Trial(device)
+    graph, tall, wide = trial.graph, trial.normal(4100, 8) + 1, trial.normal(3, 4503) + 1
+    graph.capabilities = replace(graph.capabilities, large_loop=0)
+    mean, spread = moments(trial.given(tall), [0])
+    counts, offsets = (trial.random.integers(-999, 999, (6, length)) for length in (133, 1))
+    found = [
+        (graph.copy(mean), tall.mean(0, keepdims=True)),
+        (spread, len(tall) * tall.var(0, keepdims=True)),
+        (graph.reduce(SUM, trial.given(wide), [1], keepdim=False), wide.sum(1)),
+        (graph.map(add, int16, trial.given(counts, int16), trial.given(offsets, int16)), counts + offsets),
+    ]
+    return arithmetic.checked(trial, found, float32)
 
 
 ESSENTIAL = {"arithmetic and loops": KnownAnswer(_essentials)}
 DOUBLES, HALVES = "float64 arithmetic", "rounding to half precision"
 _HALVES = {HALVES: KnownAnswer(arithmetic.halves, last_resort=HALVES)}
 _DOUBLES = {DOUBLES: KnownAnswer(arithmetic.doubles, last_resort=DOUBLES)}
+_LARGE = {"large loops": KnownAnswer(_large_loops, (LARGE_LOOPS,), last_resort=LARGE_LOOPS)}
 
 
 def answers_for(calls: Iterable[KernelCall], functions: Iterable[tuple[str, DType]]) -> Answers:
@@ -47,6 +72,11 @@ def answers_for(calls: Iterable[KernelCall], functions: Iterable[tuple[str, DTyp
     return answers
 
 
+def _known_answers(capabilities: Capabilities) -> Answers:
+    for_doubles, for_gpus = _DOUBLES if capabilities.float64 else {}, _LARGE if capabilities.parallel_groups else {}
+    return ESSENTIAL | _HALVES | for_doubles | for_gpus
+
+
 GENERATED_LOOPS = Family(
-    LOOPS, lambda capabilities: ESSENTIAL | _HALVES | (_DOUBLES if capabilities.float64 else {}), lambda *_: ESSENTIAL
+    LOOPS, _known_answers, lambda _, call: ESSENTIAL | _LARGE if large_loops.are_in(call) else ESSENTIAL
 )
