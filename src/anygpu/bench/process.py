@@ -58,6 +58,8 @@ def _serve(connection: Connection, name: str, create: Callable[[str], object]) -
             connection.send(reply)
     # Collecting PyTorch's and transformers' objects would delay the exit by a second.
     gc.freeze()
+    # Triton would list them all as leaks. Every failure has been sent to the parent by now.
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
 
 
 @contextlib.contextmanager
