@@ -13,16 +13,21 @@ from pathlib import Path
 
 _CACHES = "ANYGPU_CACHE_DIR", "POCL_CACHE_DIR", "CUDA_CACHE_PATH", "MESA_SHADER_CACHE_DIR"
 _VERDICTS = Path("ANYGPU_CACHE_DIR", "self-tests")
-_MODELS = {"mlp": ("mlp", (64, 256)), "resnet50": ("resnet50", (2, 64)), "distilgpt2": ("gpt2", (2, 128, 6))}
+_MODELS = "mlp", "distilgpt2", "resnet50", "detector"
 
 
 def _step_seconds(name: str) -> float:
     import torch
 
     from anygpu.bench import models
+    from benchmarks.detector import detector
 
-    maker, sizes = _MODELS[name]
-    job = getattr(models, maker)(*sizes)
+    job = {
+        "mlp": lambda: models.mlp(64, 256),
+        "distilgpt2": lambda: models.gpt2(2, 128, 6),
+        "resnet50": lambda: models.resnet50(2, 64),
+        "detector": lambda: detector(2, 128),
+    }[name]()
     job.model.to("anygpu").train()
     batch, optimizer = [tensor.to("anygpu") for tensor in job.batch], torch.optim.SGD(job.model.parameters(), 0.01, 0.9)
     start = time.perf_counter()
