@@ -25,7 +25,7 @@ import psutil
 
 from anygpu.bench.files import ResultFile
 from anygpu.bench.process import ProcessError
-from benchmarks import report, schedule, selection
+from benchmarks import STARTED, report, schedule, selection
 from benchmarks.comparison import Measurement, Outcome, judge, outcome_of
 from benchmarks.peer import Peer
 from benchmarks.schedule import Job, Schedule
@@ -217,8 +217,6 @@ class Sweep:
 
 
 def main() -> None:
-    # The imports have taken their time already.
-    start = time.monotonic() - time.thread_time()
     parser = argparse.ArgumentParser(prog="python -m benchmarks.sweep", description=__doc__)
     parser.add_argument("filters", nargs="*", help=selection.HELP)
     parser.add_argument("--json", type=report.result_file, metavar="FILE", help="also write all times and launches")
@@ -238,7 +236,7 @@ def main() -> None:
     if not addresses:
         parser.error("no row matches")
     sweep = Sweep(addresses, processes, arguments.heavy_rows and 20 * arguments.heavy_rows)
-    sweep.run(start + arguments.seconds - _CLOSING_SECONDS)
+    sweep.run(STARTED + arguments.seconds - _CLOSING_SECONDS)
     raise SystemExit(not sweep.show(arguments.json))
 
 

@@ -59,7 +59,7 @@ def test_the_page_is_readable_wide_and_narrow_and_labels_stay_text(tmp_path):
         assert (requests, messages, page.title()) == ([file.as_uri()], [], "Training benchmark")
         assert page.locator("img, script").count() == 0
         assert page.locator("article h3").nth(1).inner_text() == f"B: {LABEL}"
-        assert "640 ±0.4% 2.00x A" in page.locator("h1 + div table").inner_text()
+        assert "1,280 ±0.4% 2.00x A" in page.locator("h1 + div table").inner_text()
         for chart in ("Roofline", "Throughput", "Time split", "Time to accuracy", "Cost", "Energy"):
             assert page.get_by_role("img", name=chart).first.locator("svg").is_visible()
         text = page.inner_text("body")
