@@ -1,11 +1,14 @@
-from functools import partial
-
 import pytest
 from support import plant_faults
 
 from anygpu.families import self_test
-from anygpu.runtime import cache, discovery, examiner
+from anygpu.runtime import cache, compilers, discovery, examiner
 from anygpu.tuning import results
+
+
+def _dismiss_children():
+    for each in compilers._shared.values():
+        each.examiners.dismiss()
 
 
 @pytest.fixture(autouse=True)
@@ -15,14 +18,20 @@ def _nothing_remembered(monkeypatch, tmp_path):
     monkeypatch.setattr(cache, "directory", lambda: tmp_path / "cache")
     monkeypatch.setattr(results, "SHIPPED", tmp_path / "shipped")
     monkeypatch.setattr(self_test, "_proven", {})
+    monkeypatch.setattr(compilers, "_shared", {})
     results._sources.cache_clear()
     yield
+    _dismiss_children()
     results._sources.cache_clear()
 
 
 @pytest.fixture
 def plant(monkeypatch):
-    return partial(plant_faults, monkeypatch, examiner, "planted_examination")
+    def install(faults):
+        _dismiss_children()
+        plant_faults(monkeypatch, examiner, "planted_examination", faults)
+
+    return install
 
 
 @pytest.fixture

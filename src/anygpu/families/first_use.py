@@ -5,7 +5,6 @@ What a failure costs is turned off in the device's capabilities, for the rest of
 
 from __future__ import annotations
 
-import logging
 import threading
 import weakref
 from collections.abc import Hashable, Mapping, Sequence
@@ -22,14 +21,14 @@ from anygpu.families.verdicts import Prover, Verdict
 from anygpu.lang.capabilities import Capabilities
 from anygpu.lang.ir import KernelError
 from anygpu.lang.kernel import KernelCall
-from anygpu.runtime import cache, findings, watchdog
+from anygpu.runtime import findings, watchdog
 from anygpu.runtime.device import Device
 from anygpu.runtime.errors import Unsuitable
+from anygpu.runtime.examiner import Unable
 from anygpu.runtime.launch import BoundCalls
 
 _FAMILIES = {family.name: family for family in FAMILIES}
 
-_log = logging.getLogger("anygpu")
 _lock = threading.RLock()
 
 
@@ -51,21 +50,20 @@ def _enforce(device: Device, name: str, answer: KnownAnswer, verdict: Verdict) -
     capabilities = device.capabilities
     device.capabilities = findings.without(capabilities, capabilities.turned_off | verdict.remedy)
     is_barred = verdicts.last_resort(answer) in verdict.remedy - {findings.FUSED_ATTENTION}
-    _log.warning(
-        "anygpu: on %s, the test of %s %s. Results stay correct, but %s. Turned off: %s. The test runs again after a "
-        "driver update, or once %s is deleted.",
-        capabilities.identity.chip,
-        name,
-        verdict.fault,
-        "some operators run on the CPU, which is slow" if is_barred else "take a slower path",
-        ", ".join(sorted(verdict.remedy)),
-        cache.directory() / verdicts.CACHE,
-    )
+    cost = "some operators run on the CPU, which is slow" if is_barred else verdicts.SLOWER
+    verdicts.warn(capabilities.identity.chip, {name: verdict}, cost)
 
 
 def _conditions(device: Device, answer: KnownAnswer) -> Capabilities:
     """An answer with fast paths multiplies matrices, whose instructions have a test of their own."""
     return MATMUL.proven(device.capabilities) if answer.paths else device.capabilities
+
+
+def _judged(prover: Prover, device: Device, name: str, answer: KnownAnswer) -> Verdict:
+    try:
+        return prover.judge(name, answer, _conditions(device, answer))
+    except Unable as error:
+        raise RuntimeError(f"anygpu could not prove {device.description.name} before its use: {error}") from None
 
 
 def settle(device: Device, answers: Mapping[str, KnownAnswer], *, waits: bool = True) -> bool:
@@ -76,7 +74,8 @@ def settle(device: Device, answers: Mapping[str, KnownAnswer], *, waits: bool = 
     """
     if not device.capabilities.needs_self_test:
         return True
-    proofs = _proofs.get(device) or _proofs.setdefault(device, _Proofs(Prover(device), set(), {}))
+    if not (proofs := _proofs.get(device)):
+        proofs = _proofs.setdefault(device, _Proofs(Prover(device.capabilities, device.description), set(), {}))
     if proofs.settled and proofs.settled.issuperset(answers):
         return True
     with _lock:
@@ -92,7 +91,7 @@ def settle(device: Device, answers: Mapping[str, KnownAnswer], *, waits: bool = 
                         later = unsettled.popitem()[1]
                         verdicts.wish_for_kernels(later, _conditions(device, later), device)
                     device.programs.compile_wished()
-                    verdict = proofs.prover.judge(name, answer, _conditions(device, answer))
+                    verdict = _judged(proofs.prover, device, name, answer)
                 if verdict.fault:
                     _enforce(device, name, answer, verdict)
             proofs.settled.add(name)

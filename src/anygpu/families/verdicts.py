@@ -7,7 +7,7 @@ import hashlib
 import json
 import logging
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -20,12 +20,14 @@ from anygpu.lang.ir import KernelError
 from anygpu.lang.kernel import KernelCall
 from anygpu.runtime import cache, compilers, findings
 from anygpu.runtime.allocator import Allocator
+from anygpu.runtime.description import Description
 from anygpu.runtime.device import Device
-from anygpu.runtime.examiner import CannotStart, Fault, Unable
+from anygpu.runtime.examiner import CannotStart, Fault
 
-CACHE = "self-tests"
+_CACHE = "self-tests"
 #: For one known answer, whose kernels may all have to be compiled.
 PATIENCE_SECONDS = 300
+SLOWER = "take a slower path"
 
 _log = logging.getLogger("anygpu")
 
@@ -102,14 +104,24 @@ def wish_for_kernels(answer: KnownAnswer, capabilities: Capabilities, device: De
         answered(answer, capabilities, cast(Device, _Rehearsal(device)))
 
 
-class Prover:
-    """Gives the verdicts on one device."""
+def warn(chip: str, failed: Mapping[str, Verdict], cost: str = SLOWER) -> None:
+    _log.warning(
+        "anygpu: on %s, %s. Results stay correct, but %s. Turned off: %s. The test runs again after a driver update, "
+        "or once %s is deleted.",
+        chip,
+        "; ".join(f"the test of {name} {verdict.fault}" for name, verdict in failed.items()),
+        cost,
+        ", ".join(sorted({path for verdict in failed.values() for path in verdict.remedy})),
+        cache.directory() / _CACHE,
+    )
 
-    def __init__(self, device: Device) -> None:
-        self._description, self._examiners = (
-            device.description,
-            compilers.shared(device.programs.driver.target, device.capabilities).examiners,
-        )
+
+class Prover:
+    """Gives the verdicts on one chip under one driver. The children that compile for it are asked."""
+
+    def __init__(self, capabilities: Capabilities, description: Description | None = None) -> None:
+        """With a `description`, this process stands in for a child that cannot open the device."""
+        self._examiners, self._description = compilers.shared(capabilities).examiners, description
         self._stand_in: Device | None = None
 
     def _key(self, name: str, capabilities: Capabilities) -> str:
@@ -117,13 +129,18 @@ class Prover:
         return repr([kernels_digest(), capabilities.identity, instructions, off, name])
 
     def stored(self, name: str, capabilities: Capabilities) -> Verdict | None:
-        if not (entry := cache.read(CACHE, self._key(name, capabilities))):
+        if not (entry := cache.read(_CACHE, self._key(name, capabilities))):
             return None
         fault, remedy = json.loads(entry)
         return Verdict(fault, frozenset(remedy))
 
+    def _store(self, name: str, capabilities: Capabilities, verdict: Verdict) -> Verdict:
+        entry = json.dumps([verdict.fault, sorted(verdict.remedy)])
+        cache.write(_CACHE, self._key(name, capabilities), entry.encode())
+        return verdict
+
     def judge(self, name: str, answer: KnownAnswer, capabilities: Capabilities) -> Verdict:
-        """Raises RuntimeError, and remembers nothing, if the child lacks memory or is stopped from outside."""
+        """Finds the cheapest remedy. Raises Unable, and remembers nothing, if the child lacks memory or is stopped."""
         # A signal to the whole job, or a passing shortage, must not decide for good.
         fault = self._fault(answer, capabilities, frozenset()) and self._fault(answer, capabilities, frozenset())
         verdict = Verdict(fault)
@@ -131,29 +148,33 @@ class Prover:
             paths = (path for path in paths_of(answer, capabilities) if path not in capabilities.turned_off)
             remedy = cheapest_remedy(paths, lambda off: not self._fault(answer, capabilities, off))
             verdict = Verdict(fault, remedy or frozenset([last_resort(answer)]))
-        cache.write(CACHE, self._key(name, capabilities), json.dumps([fault, sorted(verdict.remedy)]).encode())
-        return verdict
+        return self._store(name, capabilities, verdict)
 
-    def _fault(self, answer: KnownAnswer, capabilities: Capabilities, off: frozenset[str]) -> str:
+    def judge_fast_path(self, name: str, answer: KnownAnswer, capabilities: Capabilities, seconds: float) -> Verdict:
+        """As `judge`, for an answer that is there to prove its first path. That goes at the first fault."""
+        fault = self._fault(answer, capabilities, frozenset(), seconds)
+        return self._store(name, capabilities, Verdict(fault, frozenset(answer.paths[:1] if fault else ())))
+
+    def _fault(
+        self, answer: KnownAnswer, capabilities: Capabilities, off: frozenset[str], seconds: float = PATIENCE_SECONDS
+    ) -> str:
         question = functools.partial(answered, answer, findings.without(capabilities, capabilities.turned_off | off))
         try:
-            self._ask(question)
+            self._ask(question, seconds)
         except Fault as fault:
             return str(fault)
         return ""
 
-    def _ask(self, question: Callable[[Device], object]) -> None:
+    def _ask(self, question: Callable[[Device], object], seconds: float) -> None:
         if self._stand_in is None:
             try:
-                self._examiners.ask(question, PATIENCE_SECONDS)
+                self._examiners.ask(question, seconds)
                 return
             except CannotStart as error:
-                _log.warning(
-                    "anygpu proves %s in this process, which a crash would end: %s", self._description.name, error
-                )
-                self._stand_in = Device(self._description)
-            except Unable as error:
-                raise RuntimeError(f"anygpu could not prove {self._description.name} before its use: {error}") from None
+                if not (description := self._description):
+                    raise
+                _log.warning("anygpu proves %s in this process, which a crash would end: %s", description.name, error)
+                self._stand_in = Device(description)
         try:
             question(self._stand_in)
         except KernelError as error:

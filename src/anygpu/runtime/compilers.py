@@ -9,7 +9,7 @@ import base64
 import functools
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -75,9 +75,10 @@ class Compilers:
         return base64.b64decode(binary)
 
 
-_shared: dict[str, Compilers] = {}
+_shared: dict[Hashable, Compilers] = {}
 
 
-def shared(target: str, capabilities: Capabilities) -> Compilers:
-    """Equal cards share their children, and proofs use them too."""
-    return _shared.get(target) or _shared.setdefault(target, Compilers(capabilities))
+def shared(capabilities: Capabilities) -> Compilers:
+    """Equal cards share their children, as do profiles that build with the same options. Proofs use them too."""
+    key = capabilities.identity._replace(profile=""), capabilities.flushes_subnormals
+    return _shared.get(key) or _shared.setdefault(key, Compilers(capabilities))

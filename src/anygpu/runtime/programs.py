@@ -54,7 +54,7 @@ class Programs:
         self._description = description
         #: The limits that kernels are held to.
         self.capabilities = description.capabilities
-        self._compilers = compilers.shared(driver.target, description.capabilities) if in_children else None
+        self._compilers = compilers.shared(description.capabilities) if in_children else None
         #: Each with the digest of its program.
         self._kernels: dict[Hashable, tuple[Kernel, str]] = {}
         #: The least recently used first.
