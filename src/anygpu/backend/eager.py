@@ -10,8 +10,9 @@ import torch
 
 from anygpu.backend import long_lists
 from anygpu.backend.operators import table
-from anygpu.backend.planning import Routine, routine_for
+from anygpu.backend.planning import Routine
 from anygpu.backend.private.dispatcher import Operator
+from anygpu.backend.resizing import routine_for
 from anygpu.backend.tensor_plan import describe
 from anygpu.compiler.plan_cache import PlanCache
 
@@ -35,12 +36,12 @@ def kernel_for(op: Operator) -> Callable[..., Any]:
             key += kwargs
             describe(kwargs.values(), key, values, numbers, late)
         signature = tuple(key)
-        routine = (
-            routines.get(signature)
-            or long_lists.unplanned(op, args, kwargs, signature)
-            or routines.add(signature, long_lists.watched(op, args, kwargs, routine_for(op, args, kwargs, late)))
+        return (routines.get(signature) or new_routine(signature, args, kwargs))(args, kwargs, values, numbers)
+
+    def new_routine(signature: tuple[Any, ...], args: Any, kwargs: dict[str, Any]) -> Routine:
+        return long_lists.unplanned(op, args, kwargs, signature) or routines.add(
+            signature, long_lists.watched(op, args, kwargs, routine_for(op, args, kwargs, bool(late), signature))
         )
-        return routine(args, kwargs, values, numbers)
 
     return kernel
 

@@ -11,11 +11,11 @@ from torch.autograd.graph import increment_version
 
 from anygpu.backend import aliasing, expanded, fallback, variants
 from anygpu.backend.deferring import queue
-from anygpu.backend.deferring.step import Step
+from anygpu.backend.deferring.step import Step, Traits
 from anygpu.backend.device import devices, generators, storage
 from anygpu.backend.device.storage import SHARED
-from anygpu.backend.library import KERNELS, KEY, NAME, is_ours
-from anygpu.backend.operators.table import COMPLEX_DTYPES, DTYPES, PRECISION
+from anygpu.backend.library import KERNELS, KEY, NAME, aten, is_ours
+from anygpu.backend.operators.table import COMPLEX_DTYPES, DTYPES
 from anygpu.backend.outputs import call_and_store, resize
 from anygpu.backend.overlap import OverlapError, is_dense
 from anygpu.backend.private import dispatcher
@@ -23,6 +23,7 @@ from anygpu.backend.private.dispatcher import Operator, tree_leaves, tree_map_on
 from anygpu.backend.stand_ins import as_reals, output_storages, stand_in
 from anygpu.backend.tensor_plan import Inputs, TensorPlan, planned
 from anygpu.backend.tracing import LoweringFailed, NeedsResize, Tracer
+from anygpu.compiler.expressions import Storage
 from anygpu.compiler.steps import Handwritten
 from anygpu.lang.ir import KernelError
 
@@ -84,22 +85,50 @@ def _on_cpu(op: Operator, device: torch.device, obstacle: Exception) -> Routine:
     return lambda args, kwargs, *_: fallback.run_on_cpu(op, args, kwargs, device, reason)
 
 
-class _Call(NamedTuple):
+class Call(NamedTuple):
     op: Operator
     args: Any
     kwargs: dict[str, Any]
     floats_are_late: bool
     #: Whether its kernels must be ready before its routine is.
-    waits: bool
+    waits: bool = False
 
 
-def _planned(call: _Call, tracer: Tracer, inputs: Inputs, result: Any, device: torch.device) -> Routine:
-    op, late, index = call.op, call.floats_are_late, device.index
+class Outline(NamedTuple):
+    """All that a routine takes from a call's trace."""
+
+    plan: TensorPlan
+    traits: Traits
+    #: Each late number's position among the values, with its limits.
+    limited: list[tuple[int, float, float, Callable[[float], bool]]]
+    build_result: Callable[[Any, Any, list[torch.Tensor]], Any] | None
+    plain_results: list[Any]
+
+    def resized(self, numbers: list[Any]) -> Outline | None:
+        plan = self.traits.precision in (None, dispatcher.float32_precision()) and self.plan.resized(numbers)
+        return self._replace(plan=plan) if plan else None
+
+
+#: Hears of a call's outline, whose plan is then resizable.
+Observer = Callable[[Outline], None]
+
+
+def without_tensors(result: Any) -> list[Any]:
+    return [leaf for leaf in tree_leaves(result) if not isinstance(leaf, torch.Tensor)]
+
+
+def outputs_of(op: Operator, tracer: Tracer, inputs: Inputs, result: Any) -> dict[Storage, torch.Tensor]:
+    """The memory of each new tensor, with its meta tensor."""
     returns_arguments = variants.outputs(op) or variants.is_in_place(op)
     metas = [] if returns_arguments else [leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
-    metas = [meta if _is_plain(meta) else tracer.call(torch.ops.aten.clone.default, meta) for meta in metas]
-    blueprints = [storage.Blueprint(meta.shape, meta.stride(), meta.dtype, index) for meta in metas]
-    outputs = output_storages(tracer, [*map(as_reals, metas)], set(inputs.storages))
+    metas = tracer.sized([meta if _is_plain(meta) else tracer.call(aten.clone.default, meta) for meta in metas])
+    return dict(zip(output_storages(tracer, [*map(as_reals, metas)], set(inputs.storages)), metas, strict=True))
+
+
+def _planned(call: Call, tracer: Tracer, inputs: Inputs, result: Any, observer: Observer | None) -> Routine:
+    op, index = call.op, inputs.device_index
+    metas = outputs_of(op, tracer, inputs, result).items()
+    outputs = {memory: storage.Blueprint(meta.shape, meta.stride(), meta.dtype, index) for memory, meta in metas}
     # Only the caller of one of our own kernels knows what can take its place, so that must hear of a failure. And only
     # at the call is the generator at hand.
     waits = (
@@ -108,28 +137,36 @@ def _planned(call: _Call, tracer: Tracer, inputs: Inputs, result: Any, device: t
         or (op.namespace == NAME and any(isinstance(each, Handwritten) for each in inputs.graph.steps))
     )
     try:
-        plan = TensorPlan(inputs, dict(zip(outputs, blueprints, strict=True)), tracer.seeds, waits=waits)
+        plan = TensorPlan(inputs, outputs, tracer.seeds, waits=waits, is_resizable=bool(observer))
     except TypeError as needs_float64:
         # On the way to a result of another dtype.
-        return _on_cpu(op, device, needs_float64)
-    step = Step(op, call.args, call.kwargs, late, inputs, plan)
-    written, draws, build_result = plan.written, bool(tracer.seeds), _result_builder(op, result)
+        return _on_cpu(op, torch.device(NAME, index), needs_float64)
     limited = [(inputs.starts[late], *limits, limits.admit) for late, limits in dict.fromkeys(tracer.limits)]
-    may_defer, create_outputs, defer = (
-        plan.byte_count <= plan.device.allocator.largest_block,
-        plan.create_outputs,
-        queue.add,
-    )
+    outline = Outline(plan, Traits.of(inputs.graph), limited, _result_builder(op, result), without_tensors(result))
+    if observer:
+        observer(outline)
+    return routine_of(call, outline)
+
+
+def routine_of(call: Call, outline: Outline) -> Routine:
+    (op, _, _, late, _), (plan, traits, limited, build_result, _) = call, outline
+    step, index = Step(op, call.args, call.kwargs, late, plan, traits), plan.device_index
+    written, draws, precision = plan.written, bool(plan.seed_count), traits.precision
+    may_defer = plan.byte_count <= plan.device.allocator.largest_block
+    create_outputs, defer = plan.create_outputs, queue.add
     updates_list = aliasing.works_on_lists(op) and variants.is_in_place(op)
-    successors: list[Routine] = []
+    #: The routines that take over after a failure, or under another float32 precision.
+    successors: dict[str | None, Routine] = {}
 
     def routine(args: Any, kwargs: Any, values: list[Any], numbers: list[int]) -> Any:
-        if step.has_failed:
-            successors[:] = successors or [routine_for(op, args, kwargs, late, waits=True)]
-            return successors[0](args, kwargs, values, numbers)
+        present = precision and dispatcher.float32_precision()
+        if step.has_failed or present != precision:
+            if present not in successors:
+                successors[present] = routine_for(op, args, kwargs, late, waits=present == precision)
+            return successors[present](args, kwargs, values, numbers)
         for place, lowest, highest, admit in limited:
             if not lowest <= values[place] <= highest and not admit(values[place]):
-                return fallback.run_on_cpu(op, args, kwargs, device, f"with {values[place]}")
+                return fallback.run_on_cpu(op, args, kwargs, torch.device(NAME, index), f"with {values[place]}")
         if written and len(set(numbers)) < len(numbers):
             targets = {numbers[position] for position in written}
             shared = sum(map(targets.__contains__, numbers)) > len(targets)
@@ -157,12 +194,18 @@ def _is_elsewhere(asked: torch.device | None, device: torch.device) -> bool:
 
 def _in_parts(op: Operator) -> Routine | None:
     """PyTorch's own composite, each of whose operators then finds its own routine."""
-    parts = None if op is torch.ops.aten.copy_.default else dispatcher.composite(op)
+    parts = None if op is aten.copy_.default else dispatcher.composite(op)
     return parts and (lambda args, kwargs, *_: parts(*args, **kwargs))
 
 
 def routine_for(
-    op: Operator, args: Any, kwargs: dict[str, Any], floats_are_late: bool, *, waits: bool = False
+    op: Operator,
+    args: Any,
+    kwargs: dict[str, Any],
+    floats_are_late: bool,
+    *,
+    waits: bool = False,
+    observer: Observer | None = None,
 ) -> Routine:
     # Lists may mix devices, and entries that have kernels with entries that have none.
     by_entry = _in_parts(op) if aliasing.works_on_lists(op) else None
@@ -182,13 +225,13 @@ def routine_for(
         # Such as `nonzero`, whose shape or errors depend on data.
         return lambda args, kwargs, *_: call_and_store(op, functional, device, args, kwargs)
     try:
-        trace = functools.partial(_traced, _Call(op, args, kwargs, floats_are_late, waits), by_entry)
+        trace = functools.partial(_traced, Call(op, args, kwargs, floats_are_late, waits), by_entry, observer)
         return planned(device, op.overloadpacket.__name__, trace)
     except KernelError as beyond_the_device:
         return _on_cpu(op, device, beyond_the_device)
 
 
-def _traced(call: _Call, by_entry: Routine | None, inputs: Inputs) -> Routine:
+def _traced(call: Call, by_entry: Routine | None, observer: Observer | None, inputs: Inputs) -> Routine:
     op, args, kwargs, floats_are_late, _ = call
     tracer, device = Tracer(inputs.graph), torch.device(NAME, inputs.device_index)
     with dispatcher.plain_dispatch():
@@ -202,15 +245,4 @@ def _traced(call: _Call, by_entry: Routine | None, inputs: Inputs) -> Routine:
         except Exception as error:
             # Either the call is wrong, and the CPU will say how, or PyTorch's meta kernels cannot describe it.
             return by_entry or _on_cpu(op, device, error)
-        routine = _planned(call, tracer, inputs, result, device)
-    if PRECISION not in tracer.graph.shared:
-        return routine
-    routines = {tracer.graph.shared[PRECISION]: routine}
-
-    def by_precision(args: Any, kwargs: Any, *gathered: Any) -> Any:
-        precision = dispatcher.float32_precision()
-        if precision not in routines:
-            routines[precision] = routine_for(op, args, kwargs, floats_are_late)
-        return routines[precision](args, kwargs, *gathered)
-
-    return by_precision
+        return _planned(call, tracer, inputs, result, observer)

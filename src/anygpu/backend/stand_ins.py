@@ -38,7 +38,7 @@ def stand_in(tracer: Tracer, inputs: Inputs, value: Any, floats_are_late: bool =
         parts = [tracer.graph.constant(inputs.add_number(), dtype) for _ in range(1 + value.is_complex())]
         tracer.bind(meta, Complex(*parts) if value.is_complex() else parts[0])
         return meta
-    reals = as_reals(meta)
+    reals = tracer.sized(as_reals(meta))
     tracer.bind(meta, tracer.graph.placed(inputs.add_tensor(value, dtype), reals.shape, reals.stride()))
     return meta.conj() if value.is_conj() else meta
 

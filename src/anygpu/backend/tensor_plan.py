@@ -7,7 +7,9 @@ a `TensorPlan`.
 
 from __future__ import annotations
 
+import copy
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -20,14 +22,17 @@ from anygpu.backend.device.storage import OFFSET_BITS, OFFSET_MASK, PLACES, SHAR
 from anygpu.backend.library import NAME
 from anygpu.compiler.expressions import Storage
 from anygpu.compiler.graph import Graph
-from anygpu.compiler.plan import Plan, Progress
-from anygpu.compiler.scheduling import schedule
+from anygpu.compiler.plan import Plan, Progress, storages_of
+from anygpu.compiler.scheduling import Scheduled, schedule
 from anygpu.families import first_use
 from anygpu.families.safeguards import SMALL_GROUP
 from anygpu.lang.arguments import FAULT, Late
 from anygpu.lang.capabilities import Capabilities
 from anygpu.lang.dtypes import DType
+from anygpu.runtime import watchdog
 from anygpu.runtime.errors import Unsuitable
+from anygpu.runtime.launch import BoundCalls
+from anygpu.runtime.profiling import Work
 
 _Tensor = torch.Tensor
 _Generator = torch.Generator
@@ -129,6 +134,22 @@ def planned[Result](device: devices.DeviceLike, origin: str, build: Callable[[In
                 raise
 
 
+def _lengths(scheduled: Sequence[Scheduled]) -> dict[Storage, int]:
+    return {memory: memory.length for call, _ in scheduled for memory in storages_of(call)}
+
+
+def measures(
+    scheduled: Sequence[Scheduled], external: Sequence[Storage], layouts: Iterable[Sequence[Sequence[int]]]
+) -> tuple[list[Any], list[Any]]:
+    """A plan's structure, and the numbers that `TensorPlan.resized` takes. `layouts` are its outputs'."""
+    lengths, structure, numbers = _lengths(scheduled), [], []
+    positions = {memory: at for at, memory in enumerate(dict.fromkeys([*external, *lengths]))}
+    for call, work in scheduled:
+        structure.append((call.key, call.groups_may_wait, call.late, [*map(positions.get, storages_of(call))]))
+        numbers += call.groups, work.bytes, work.operations, *call.numbers
+    return structure, [*numbers, *lengths.values(), *(each for layout in layouts for part in layout for each in part)]
+
+
 class TensorPlan:
     """Runs a graph on tensors. Each run draws the `seeds` anew, and makes a tensor for each of the `outputs`.
 
@@ -142,9 +163,11 @@ class TensorPlan:
         seeds: Sequence[Late] = (),
         *,
         waits: bool = True,
+        is_resizable: bool = False,
     ) -> None:
         graph, outputs = inputs.graph, outputs or {}
-        self.device, self._device_index = devices.opened(inputs.device_index), inputs.device_index
+        self.device, self.device_index = devices.opened(inputs.device_index), inputs.device_index
+        self.capabilities = graph.capabilities
         self.seed_count, self.blueprints = len(seeds), [*outputs.values()]
         first = len(inputs.starts) + len(inputs.storages) + len(seeds)
         #: The positions among a run's values of its outputs' places, and of all places.
@@ -154,15 +177,45 @@ class TensorPlan:
         #: The positions, among the tensors on the device, of those that it overwrites.
         self.written = {at for at, memory in enumerate(inputs.storages) if graph.is_overwritten(memory)}
         scheduled = schedule(graph, self._positions)
-        handles = {buffer.handle for call, _ in scheduled for buffer in call.buffers}
-        allocated = (each for each in handles.difference(inputs.storages) if isinstance(each, Storage))
-        self.byte_count = sum(memory.length * memory.dtype.size for memory in allocated)
-        self.reports_faults = FAULT in handles
+        self._given, signature = frozenset(inputs.storages), [*inputs.starts, *seeds, *outputs]
+        self._count_bytes(_lengths(scheduled))
+        self.reports_faults = any(buffer.handle == FAULT for call, _ in scheduled for buffer in call.buffers)
         bind = functools.partial(first_use.bind, graph.capabilities)
-        self._make_plan: Any = functools.partial(Plan, scheduled, self.device, [*inputs.starts, *seeds, *outputs], bind)
+        self._make_plan: Any = functools.partial(Plan, scheduled, self.device, signature, bind)
+        self._source: Any = (scheduled, signature) if is_resizable else None
         self.is_ready = False
         if waits or first_use.is_at_hand(graph.capabilities, self.device, scheduled):
             self.prepare()
+
+    def _count_bytes(self, lengths: Mapping[Storage, int]) -> None:
+        self.byte_count = sum(length * each.dtype.size for each, length in lengths.items() if each not in self._given)
+
+    def measures(self) -> tuple[list[Any], list[Any]]:
+        return measures(self._source[0], [*self._positions], [each.layout[:2] for each in self.blueprints])
+
+    def resized(self, numbers: Iterable[Any]) -> TensorPlan | None:
+        """For a resizable plan that is ready. None if a watchdog would split a launch, or a proof has failed since."""
+        (old, signature), capabilities, remaining = self._source, self.device.capabilities, iter(numbers)
+
+        def take(count: int) -> list[Any]:
+            return [*itertools.islice(remaining, count)]
+
+        scheduled = []
+        for call, work in old:
+            groups, *amounts = take(3)
+            scheduled.append(Scheduled(call.resized(groups, take(len(call.numbers))), Work(work.label, *amounts)))
+        if capabilities.turned_off != self.capabilities.turned_off or any(
+            watchdog.is_too_long(call, work, capabilities) for call, work in (*old, *scheduled)
+        ):
+            return None
+        plan, lengths = copy.copy(self), {memory: next(remaining) for memory in _lengths(old)}
+        layouts = (each.layout for each in self.blueprints)
+        plan.blueprints = [Blueprint(take(len(a)), take(len(b)), dtype, self.device_index) for a, b, dtype in layouts]
+        plan._count_bytes(lengths)
+        bind = functools.partial(BoundCalls, like=self._plan.calls)
+        plan._make_plan = functools.partial(Plan, scheduled, self.device, signature, bind, lengths)
+        plan.prepare()
+        return plan
 
     def prepare(self) -> None:
         """Raises KernelError if the device cannot run it."""
@@ -173,7 +226,7 @@ class TensorPlan:
     def create_outputs(self, values: list[Any], generator: torch.Generator | None = None) -> list[torch.Tensor]:
         """Completes what `describe` gathered: appends the seeds, and the outputs' places."""
         if self.seed_count:
-            generator = generator or generators.default(self._device_index)
+            generator = generator or generators.default(self.device_index)
             values += [generators.next_seed(generator) for _ in range(self.seed_count)]
         return [blueprint.create(values) for blueprint in self.blueprints]
 

@@ -10,7 +10,7 @@ PyTorch's memory, or a `Complex` of two. The second form stays lazy, and turns i
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -102,6 +102,13 @@ class Tracer(dispatcher.DispatchMode):
                 self.graph.claimed.add(node.placement.storage)
         self._bases[dispatcher.storage_identity(tensor)] = content, tensor
 
+    def sized(self, values: Any) -> Any:
+        """Meta tensors and numbers, in the form in which the compiler may see their sizes."""
+        return values
+
+    def on_meta(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
     def content(self, tensor: torch.Tensor) -> Content:
         return self._bases[dispatcher.storage_identity(tensor)][0]
 
@@ -129,7 +136,7 @@ class Tracer(dispatcher.DispatchMode):
             if tensor.ndim:
                 raise Unsupported("its decomposition uses a table on the CPU")
             return self.graph.constant(tensor.item(), dtype)
-        content, strides, offset = self.content(tensor), tensor.stride(), int(tensor.storage_offset())
+        content, strides, offset = self.content(tensor), tensor.stride(), cast(int, tensor.storage_offset())
         if isinstance(content, Complex) and content.real.dtype is dtype and not any(stride % 2 for stride in strides):
             base = content.imag if offset % 2 else content.real
             strides, offset = tuple(stride // 2 for stride in strides), offset // 2
@@ -225,7 +232,7 @@ class Tracer(dispatcher.DispatchMode):
         is_view = op.is_view or op is aten._unsafe_view.default or torch.Tag.inplace_view in op.tags
         # Composites such as `reshape` and `to` are views only sometimes.
         if is_view and dispatcher.takes_backend_kernel(op):
-            return op(*args, **kwargs)
+            return self.on_meta(op, args, kwargs)
         if self._active.count(op) > _DEEPEST_RECURSION:
             raise Unsupported("" if op is self._active[0] else f"it needs {op.name()}")
         self._active.append(op)
@@ -278,7 +285,7 @@ class Tracer(dispatcher.DispatchMode):
     def _meta_result(self, op: Operator, lowering: Lowering | None, args: Any, kwargs: Any) -> Any:
         if "device" in kwargs or variants.is_factory(op):
             kwargs = kwargs | {"device": _META, "pin_memory": None}
-        return ((lowering and lowering.meta) or op)(*args, **kwargs)
+        return self.on_meta((lowering and lowering.meta) or op, args, kwargs)
 
     def _lower_complex(self, op: Operator, lowering: Lowering | None, rule: Callable[..., Any], *given: Any) -> Any:
         args, kwargs = given
@@ -303,8 +310,8 @@ class Tracer(dispatcher.DispatchMode):
             return value.late if isinstance(value, LateFloat) else self.read(value)
 
         try:
-            nodes, named_nodes = tree_map_only((torch.Tensor, LateFloat), lower_argument, (args, kwargs))
-            values = lowering.function(Call(self, op, args, result), *nodes, **named_nodes)
+            nodes, named_nodes = tree_map_only((torch.Tensor, LateFloat), lower_argument, self.sized((args, kwargs)))
+            values = lowering.function(Call(self, op, *self.sized((args, result))), *nodes, **named_nodes)
         except (Unsupported, OverlapError):
             raise
         except Exception as error:

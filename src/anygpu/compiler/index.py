@@ -7,6 +7,8 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from anygpu.lang.formulas import gcd
+
 _serials = itertools.count()
 
 
@@ -77,7 +79,7 @@ class Affine:
     def alternates_with(self, other: Affine) -> bool:
         """Whether one is always even and the other always odd, as the addresses of a complex number's parts are."""
         steps = (factor for _, factor in (*self.terms, *other.terms))
-        return (self.constant - other.constant) % 2 == 1 and not any(step % 2 for step in steps)
+        return (self.constant - other.constant) % 2 == 1 and gcd(*steps) % 2 == 0
 
     def stays_below(self, limit: int) -> bool:
         """Whether it is certain to be from zero up to `limit`."""

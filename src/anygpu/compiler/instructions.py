@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import math
 from collections.abc import Container, Hashable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -17,6 +16,7 @@ from anygpu.compiler.index import Affine, Term, Var
 from anygpu.compiler.steps import Store
 from anygpu.lang.arguments import FAULT, Buffer, Parameter, stride_argument
 from anygpu.lang.dtypes import DType, int32, int64, uint16
+from anygpu.lang.formulas import gcd
 from anygpu.lang.memory import Pointer
 from anygpu.lang.values import Int
 
@@ -287,7 +287,7 @@ class Flattener:
             if not is_pair or address.computed_terms or {*map(address.coefficient, vector_loops)} != {2}:
                 return Write(access, value, mask)
             steps = [*map(address.coefficient, (v for v in loops if v not in vector_loops)), address.constant]
-            aligned = on_gpu and math.gcd(storage.alignment // storage.dtype.size, *steps) % max(width, 2) == 0
+            aligned = on_gpu and gcd(storage.alignment // storage.dtype.size, *steps) % max(width, 2) == 0
             return Write(access._replace(aligned=aligned), value, mask, alternates=True)
 
         return instructions, tuple(itertools.starmap(to_write, itertools.pairwise([*self._writes, None])))

@@ -6,7 +6,7 @@ else is taken from the allocator before the stage that first needs it, and retur
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from anygpu.compiler.expressions import Storage
@@ -15,6 +15,8 @@ _ALIGNMENT = 256
 #: A stage ends once the storages that began or ended in it reach this share of all, and at least the size below.
 _STAGES = 64
 _SMALLEST_STAGE_BYTES = 1 << 20
+
+type ByteCount = Callable[[Storage], int]
 
 
 class Stage(NamedTuple):
@@ -27,11 +29,11 @@ class Stage(NamedTuple):
     last_used: list[Storage]
 
 
-def byte_count(storage: Storage) -> int:
-    return -(-storage.length * storage.dtype.size // _ALIGNMENT) * _ALIGNMENT
+def byte_counts(lengths: Mapping[Storage, int]) -> dict[Storage, int]:
+    return {each: -(-length * each.dtype.size // _ALIGNMENT) * _ALIGNMENT for each, length in lengths.items()}
 
 
-def _packed(lives: dict[Storage, range]) -> tuple[dict[Storage, int], int]:
+def _packed(lives: dict[Storage, range], byte_count: ByteCount) -> tuple[dict[Storage, int], int]:
     """Offsets in one block, and its size. Largest first, each takes the lowest that nothing alive beside it covers."""
     offsets: dict[Storage, int] = {}
     for storage in sorted(lives, key=byte_count, reverse=True):
@@ -45,7 +47,9 @@ def _packed(lives: dict[Storage, range]) -> tuple[dict[Storage, int], int]:
     return offsets, max((offset + byte_count(storage) for storage, offset in offsets.items()), default=0)
 
 
-def plan_memory(uses: Sequence[Collection[Storage]], external: Collection[Storage], largest_block: int) -> list[Stage]:
+def plan_memory(
+    uses: Sequence[Collection[Storage]], external: Collection[Storage], byte_count: ByteCount, largest_block: int
+) -> list[Stage]:
     """Cuts the launches into stages, and places their storages. `uses` has each launch's storages."""
     lives: dict[Storage, range] = {}
     for launch, storages in enumerate(uses):
@@ -70,6 +74,6 @@ def plan_memory(uses: Sequence[Collection[Storage]], external: Collection[Storag
         others = [storage for storage in here if storage not in local]
         first = [storage for storage in others if lives[storage].start >= start]
         last = [storage for storage in others if lives[storage].stop <= launches.stop]
-        stages.append(Stage(launches, *_packed(local), first, last))
+        stages.append(Stage(launches, *_packed(local, byte_count), first, last))
         start, turnover = launch + 1, 0
     return stages

@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from anygpu.compiler.expressions import Storage
-from anygpu.compiler.memory_plan import byte_count, plan_memory
+from anygpu.compiler.memory_plan import byte_counts, plan_memory
 from anygpu.compiler.scheduling import Scheduled
 from anygpu.lang.arguments import Late
+from anygpu.lang.kernel import KernelCall
 from anygpu.runtime.allocator import Allocator, MemoryBlock
 from anygpu.runtime.device import Device
 from anygpu.runtime.launch import BoundCalls, Launch
 
 #: Makes `BoundCalls`, once it has seen to it that the calls can be trusted on the device.
 type Bind = Callable[[Device, Sequence[Scheduled], Sequence[Hashable]], BoundCalls]
+
+
+def storages_of(call: KernelCall) -> list[Storage]:
+    return [buffer.handle for buffer in call.buffers if isinstance(buffer.handle, Storage)]
 
 
 class _Stage(NamedTuple):
@@ -53,17 +58,23 @@ class Plan:
     __slots__ = ("_blanks", "_stages", "calls", "has_stages")
 
     def __init__(
-        self, scheduled: Sequence[Scheduled], device: Device, signature: Sequence[Storage | Late], bind: Bind
+        self,
+        scheduled: Sequence[Scheduled],
+        device: Device,
+        signature: Sequence[Storage | Late],
+        bind: Bind,
+        lengths: Mapping[Storage, int] | None = None,
     ) -> None:
+        """`lengths` replace those of all storages that the calls take."""
         external = {entry for entry in signature if isinstance(entry, Storage)}
-        handles = (dict.fromkeys(buffer.handle for buffer in call.buffers) for call, _ in scheduled)
-        uses = [[handle for handle in each if isinstance(handle, Storage)] for each in handles]
-        temporaries = dict.fromkeys(storage for each in uses for storage in each if storage not in external)
+        uses = [[*dict.fromkeys(storages_of(call))] for call, _ in scheduled]
+        lengths = lengths or {storage: storage.length for each in uses for storage in each}
+        temporaries, byte_count = [each for each in lengths if each not in external], byte_counts(lengths).__getitem__
         self.calls = bind(device, scheduled, [*temporaries, *signature])
         #: The temporaries' places in a frame, which the stages fill.
         self._blanks, places = [None, 0] * len(temporaries), self.calls.places
         self._stages = []
-        for stage in plan_memory(uses, external, device.capabilities.buffer_bytes):
+        for stage in plan_memory(uses, external, byte_count, device.capabilities.buffer_bytes):
             taken = [(places[s], byte_count(s), [(places[s], 0)]) for s in stage.first_used if s not in external]
             released = [places[storage] for storage in stage.last_used if storage not in external]
             if stage.offsets:

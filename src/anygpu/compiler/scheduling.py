@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from typing import NamedTuple
@@ -40,12 +39,12 @@ def _work(kernels: Sequence[Kernel], kept: Collection[Storage]) -> Work:
     moved: dict[tuple[Storage, bool], int] = {}
     made_here: set[Storage] = set()
     for step in steps:
-        visits = volume((*step.rows, *step.columns)) if isinstance(step, Loop) else math.inf
+        visits = volume((*step.rows, *step.columns)) if isinstance(step, Loop) else None
         if not step.overwrites:
             made_here.update(step.writes)
         accesses = [(each, False) for each in step.reads - made_here] + [(each, True) for each in step.writes]
         for storage, is_write in (access for access in accesses if access[0] in kept):
-            moved[storage, is_write] = int(min(storage.length, moved.get((storage, is_write), 0) + visits))
+            moved[storage, is_write] = min(storage.length, moved.get((storage, is_write), 0) + (visits or storage.length))
         made_here.update(step.writes)
     byte_count = sum(count * storage.dtype.size for (storage, _), count in moved.items())
     origins = dict.fromkeys(origin for step in steps for origin in step.origins)

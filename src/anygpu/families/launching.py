@@ -65,7 +65,7 @@ def _bound(tree: Any, dtype: DType) -> Any:
     if isinstance(tree, tuple):
         children = [_bound(child, dtype) for child in tree]
         return type(tree)(*children) if hasattr(tree, "_fields") else tuple(children)
-    return Parameter(tree, dtype) if type(tree) is int else tree
+    return Parameter(tree, dtype) if tree.__class__ is int else tree
 
 
 def _index_type(arguments: tuple[Any, ...], count: int = 0) -> DType:

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
+from anygpu.lang.formulas import Formula, applied
+
 Number = bool | int | float
 
 
@@ -53,10 +55,12 @@ class DType:
 
     def convert(self, number: Number) -> Number:
         """The Python number that this type holds for `number`; integers wrap around."""
-        if self.is_float:
-            return float(number)
         if self.kind == "bool":
             return bool(number)
+        if isinstance(number, Formula):
+            return applied(self.convert, number)
+        if self.is_float:
+            return float(number)
         return (int(number) - self.lowest) % (1 << 8 * self.size) + self.lowest
 
 

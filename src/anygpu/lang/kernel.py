@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import struct
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
@@ -76,12 +77,27 @@ class KernelCall:
     def late(self) -> list[Late]:
         return [parameter.bound for parameter in self._fields[0] if isinstance(parameter.bound, Late)]
 
+    @cached_property
+    def numbers(self) -> list[Any]:
+        """The values of the parameters that are not late."""
+        return [parameter.bound for parameter in self._fields[1]]
+
+    def resized(self, groups: int, numbers: list[Any]) -> KernelCall:
+        """The same program's call with other `numbers`. It is only for binding: its `arguments` keep the old ones."""
+        call = copy.copy(self)
+        call.__dict__.update(groups=groups, numbers=numbers)
+        return call
+
+    @cached_property
+    def _formats(self) -> tuple[str, str]:
+        late, fixed = ("".join(_pack_code(parameter.dtype) for parameter in each) for each in self._fields)
+        head = "q" * len(self.buffers) + late
+        return head, f"{head}{fixed}0q"
+
     def packing(self) -> tuple[struct.Struct, bytes]:
         """A packer for (*offsets, *late numbers, tail), and that tail."""
-        late, fixed = self._fields
-        head = "q" * len(self.buffers) + "".join(_pack_code(parameter.dtype) for parameter in late)
-        whole = head + "".join(_pack_code(parameter.dtype) for parameter in fixed) + "0q"
-        tail = struct.pack(whole, *[0] * len(head), *(parameter.bound for parameter in fixed))[struct.calcsize(head) :]
+        head, whole = self._formats
+        tail = struct.pack(whole, *[0] * len(head), *self.numbers)[struct.calcsize(head) :]
         return struct.Struct(f"{head}{len(tail)}s"), tail
 
     @property

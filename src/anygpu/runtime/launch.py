@@ -48,7 +48,14 @@ class BoundCalls:
 
     __slots__ = ("_all", "constants", "device", "is_brief", "parts", "places", "reports_faults")
 
-    def __init__(self, device: Device, calls: Iterable[tuple[KernelCall, Work]], signature: Sequence[Hashable]) -> None:
+    def __init__(
+        self,
+        device: Device,
+        calls: Iterable[tuple[KernelCall, Work]],
+        signature: Sequence[Hashable],
+        like: BoundCalls | None = None,
+    ) -> None:
+        """The kernels of `like` serve again, if it is given. Neither's calls may be too long for a watchdog."""
         self.device = device
         #: A frame is these and then a run's list, whose places count from the end.
         self.constants: list[Any] = [None, 0, device.tally.buffer, device.tally.offset]
@@ -59,7 +66,7 @@ class BoundCalls:
             self.places[entry] = end
         split = [watchdog.in_parts(call, work, device.capabilities) for call, work in calls]
         queued = [call for parts in split for call, _ in parts]
-        kernels = iter(device.programs.kernels(queued))
+        kernels = iter([launch.kernel for launch in like._all] if like else device.programs.kernels(queued))
 
         def bound(call: KernelCall, work: Work) -> Launch:
             slowdown = watchdog.slowdown(call, device.capabilities)

@@ -40,6 +40,10 @@ def budget(capabilities: Capabilities) -> int:
     return _OPERATIONS_A_UNIT * max(capabilities.compute_units, _FEWEST_UNITS) * capabilities.matrix_speedup
 
 
+def is_too_long(call: KernelCall, work: Work, capabilities: Capabilities) -> bool:
+    return capabilities.has_watchdog and cost(work) * slowdown(call, capabilities) > budget(capabilities)
+
+
 def _part(kernel: Callable[..., None], first_group: Value, arguments: tuple[Any, ...]) -> None:
     ir.current_trace().first_group = first_group
     kernel(*arguments)
@@ -47,9 +51,9 @@ def _part(kernel: Callable[..., None], first_group: Value, arguments: tuple[Any,
 
 def in_parts(call: KernelCall, work: Work, capabilities: Capabilities) -> list[tuple[KernelCall, Work]]:
     """Splits a call that is too long into ranges of workgroups. Where those are independent, the results are equal."""
-    whole = cost(work) * slowdown(call, capabilities)
-    if not capabilities.has_watchdog or call.groups_may_wait or whole <= budget(capabilities):
+    if call.groups_may_wait or not is_too_long(call, work, capabilities):
         return [(call, work)]
+    whole = cost(work) * slowdown(call, capabilities)
     units = max(capabilities.compute_units, _FEWEST_UNITS)
     # In whole waves. Less than one would take no less time.
     share = units * max(call.groups * budget(capabilities) // whole // units, 1)

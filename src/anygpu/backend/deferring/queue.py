@@ -126,6 +126,10 @@ def add(step: Step, values: list[Any], updates_parameters: bool = False) -> bool
     return True
 
 
+def era() -> Era:
+    return _state.era
+
+
 def lock() -> AbstractContextManager[object]:
     """Planning shares the queue's lock, since the queue plans too and a second lock could deadlock with it."""
     return _state.lock

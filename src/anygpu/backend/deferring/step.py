@@ -13,7 +13,8 @@ from anygpu.backend.library import is_ours
 from anygpu.backend.operators.table import PRECISION
 from anygpu.backend.private import dispatcher
 from anygpu.backend.private.dispatcher import Operator, tree_leaves
-from anygpu.backend.tensor_plan import Inputs, TensorPlan
+from anygpu.backend.tensor_plan import TensorPlan
+from anygpu.compiler.graph import Graph
 from anygpu.compiler.plan import Progress
 from anygpu.compiler.steps import Loop
 from anygpu.lang.ir import KernelError
@@ -36,6 +37,20 @@ class Given(NamedTuple):
     is_conj: bool = False
 
 
+class Traits(NamedTuple):
+    """What the queue needs to know of an operator's graph."""
+
+    is_product: bool
+    reduces: bool
+    #: The float32 precision that it was made for, if that mattered.
+    precision: str | None
+
+    @classmethod
+    def of(cls, graph: Graph) -> Traits:
+        loops = [each for each in graph.steps if isinstance(each, Loop)]
+        return cls(len(loops) < len(graph.steps), any(each.columns for each in loops), graph.shared.get(PRECISION))
+
+
 class _Number(NamedTuple):
     """A late float; or with a `dtype`, a CPU tensor without dimensions."""
 
@@ -56,8 +71,8 @@ def _replaced(value: Any, replace: Callable[[Any], Any]) -> Any:
 class Step(queue.Work):
     regrouped = staticmethod(windows.regrouped)
 
-    def __init__(self, op: Operator, args: Any, kwargs: Any, late: bool, inputs: Inputs, plan: TensorPlan) -> None:
-        self.op, self.plan, self.device, self.device_index = op, plan, plan.device, inputs.device_index
+    def __init__(self, op: Operator, args: Any, kwargs: Any, late: bool, plan: TensorPlan, traits: Traits) -> None:
+        self.op, self.plan, self.device, self.device_index = op, plan, plan.device, plan.device_index
         self.launch = plan.launch
         self.is_ready, self.has_failed = plan.is_ready, False
         self.places, self.results, self.reports_faults = plan.places, plan.results, plan.reports_faults
@@ -70,13 +85,11 @@ class Step(queue.Work):
         self.made = [Given(at, *each.layout) for at, each in zip(plan.results, plan.blueprints, strict=True)]
         first_seed = 2 * len(self.taken) + len(self.numbers)
         self.seeds = range(first_seed, first_seed + plan.seed_count)
-        steps = inputs.graph.steps
-        self.is_product = not all(isinstance(each, Loop) for each in steps)
-        self.reduces = any(isinstance(each, Loop) and each.columns for each in steps)
+        self.is_product, self.reduces = traits.is_product, traits.reduces
         self.is_wide = len(self.taken) > _MOST_TENSORS
         tensors = *self.taken, *self.made
         self.can_fuse = all(not each.dtype.is_complex and 0 not in each.shape for each in tensors)
-        self._settings = torch.get_default_dtype(), inputs.graph.shared.get(PRECISION)
+        self._settings = torch.get_default_dtype(), traits.precision
         #: When it was last called, in how many eras, and with which operators it may share a window.
         self.era, self._era_count, self.kind = queue.Era(-99, -99), 0, (self.is_wide, False)
         #: How each of its sums is ordered in its own Plan, once a window has asked.

@@ -44,19 +44,19 @@ def summed_lines(
     """`count` lines for each batch `b`, in float32 at least. To line `rows[b, e]`, if it exists, is added
     `values[b, e]`, or `values[b, sources[b, e]] * weights[b, e]`. The caller vouches for `sources`.
     """
-    shape = len(values), count, values.size(2)
+    shape = values.size(0), count, values.size(2)
     return values.new_empty(shape, dtype=torch.promote_types(values.dtype, torch.float32))
 
 
 def occurrences(rows: Tensor, count: int) -> Tensor:
-    return summed_lines(rows.new_ones((1, len(rows), 1), dtype=torch.float32), rows[None], count).flatten()
+    return summed_lines(rows.new_ones((1, rows.size(0), 1), dtype=torch.float32), rows[None], count).flatten()
 
 
 @decomposes(aten.embedding_dense_backward.default)
 def _embedding_backward(gradient: Tensor, indices: Tensor, count: int, padding: int, by_frequency: bool) -> Tensor:
     require(gradient.is_floating_point() and gradient.shape[:-1] == indices.shape)
     rows = indices.masked_fill(indices == padding, -1).flatten()
-    sums = summed_lines(gradient.reshape(1, len(rows), gradient.size(-1)), rows[None], count)[0]
+    sums = summed_lines(gradient.reshape(1, rows.size(0), gradient.size(-1)), rows[None], count)[0]
     return (sums / occurrences(rows, count).clamp_min(1)[:, None] if by_frequency else sums).to(gradient.dtype)
 
 

@@ -74,6 +74,13 @@ def arguments(op: Operator) -> list[Argument]:
 
 
 @functools.cache
+def takes_symbolic_ints(op: Operator) -> dict[str, bool]:
+    """By each argument's name. A scalar may be given for a tensor. Ours declare every int as symbolic."""
+    kinds = ("SymInt", "number", "Tensor") if op.namespace == "aten" else ()
+    return {each.name: any(kind in str(each.real_type) for kind in kinds) for each in op._schema.arguments}
+
+
+@functools.cache
 def result_count(op: Operator) -> int:
     return len(op._schema.returns)
 

@@ -24,6 +24,7 @@ from anygpu.families.matmul import three_pieces
 from anygpu.lang.arguments import Buffer, Divisor, Parameter, stride_argument
 from anygpu.lang.capabilities import Capabilities
 from anygpu.lang.dtypes import bfloat16, bool_, float32, int32
+from anygpu.lang.formulas import gcd
 from anygpu.lang.kernel import KernelCall
 from anygpu.lang.streams.staged import VECTOR_BYTES
 from anygpu.lang.values import Value, call, decode_half, where
@@ -54,7 +55,7 @@ def _padded_shape(node: Node) -> tuple[int, ...]:
 def _has_vector_rows(node: Node) -> bool:
     place = node.graph.realize(node)
     steps = (stride for stride, extent in zip(place.strides[:3], node.shape, strict=False) if extent > 1)
-    alignment = math.gcd(place.storage.alignment, node.dtype.size * math.gcd(place.offset, *steps))
+    alignment = gcd(place.storage.alignment, node.dtype.size * gcd(place.offset, *steps))
     return place.strides[3] == 1 and alignment % VECTOR_BYTES == 0
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
@@ -19,6 +18,7 @@ from anygpu.lang.atoms.nvidia import AsyncCopy, mma_m16n8k16
 from anygpu.lang.atoms.nvidia_lanes import Lanes
 from anygpu.lang.capabilities import Capabilities
 from anygpu.lang.dtypes import DType, bfloat16, float16
+from anygpu.lang.formulas import gcd
 from anygpu.runtime.findings import MATRIX_ATTENTION
 
 LARGEST_HEAD = 256
@@ -85,7 +85,7 @@ def sharers(sizes: Sizes, schedule: AttentionSchedule, capabilities: Capabilitie
     heads, cores = sizes.batch * sizes.key_heads, capabilities.compute_units
     if heads >= 4 * cores:
         return 1
-    return min(cores // math.gcd(heads, cores), -(-sizes.keys // schedule.rows), _MOST_SHARERS)
+    return min(cores // gcd(heads, cores), -(-sizes.keys // schedule.rows), _MOST_SHARERS)
 
 
 class _Shape(NamedTuple):

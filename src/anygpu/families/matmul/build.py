@@ -25,6 +25,7 @@ from anygpu.families.matmul.thin import add_thin_product
 from anygpu.families.matmul.views import Traversal
 from anygpu.lang.capabilities import Capabilities
 from anygpu.lang.dtypes import DType, bfloat16, bool_, float32, tfloat32
+from anygpu.lang.formulas import applied
 
 #: As in `torch.set_float32_matmul_precision`.
 Precision = Literal["highest", "high", "medium"]
@@ -143,7 +144,7 @@ def _two_piece_attempt(problem: _Problem, layouts: _Layouts, schedule: ProductSc
     b = packing.split(problem.b, layouts.b, layouts.axes.depth, tie_direction=-1)
     factors, faint = (a.unscale_factor, b.unscale_factor), (a.faintness, b.faintness)
     result = Apply(compensated.unscaled, float32, Sums(float32), *factors)
-    root_of_depth = Constant(math.sqrt(problem.shape.depth), float32)
+    root_of_depth = Constant(applied(math.sqrt, problem.shape.depth), float32)
     fails = Apply(compensated.two_pieces_fail, bool_, result, Sums(float32, 1), *factors, *faint, root_of_depth)
     hopeless = Apply(compensated.both_have_faint, bool_, *faint)
     return lambda finish: Attempt(schedule, a.operand, b.operand, finish(result), fails, hopeless)

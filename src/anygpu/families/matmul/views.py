@@ -10,6 +10,7 @@ from anygpu.compiler.instructions import index_type
 from anygpu.families.matmul.operands import Axes, Operand
 from anygpu.lang.arguments import Buffer, Parameter, stride_argument
 from anygpu.lang.dtypes import int32
+from anygpu.lang.formulas import gcd
 from anygpu.lang.streams.staged import VECTOR_BYTES
 from anygpu.lang.values import Int
 from anygpu.lang.view import Axis, Direction, View
@@ -47,7 +48,7 @@ class Traversal:
         steps = [address.coefficient(other) for other, _ in (*self._fast[:-1], *self._slow, *self._batch)]
         if not (self._operand.padded and len(self._fast) == 1):
             steps.append(extent)
-        common = math.gcd(address.constant, storage.alignment // storage.dtype.size, *steps)
+        common = gcd(address.constant, storage.alignment // storage.dtype.size, *steps)
         return common * storage.dtype.size % VECTOR_BYTES == 0
 
     def view(self, on_gpu: bool) -> View:

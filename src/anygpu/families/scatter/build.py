@@ -26,6 +26,7 @@ from anygpu.families.launching import flattened, permuted
 from anygpu.families.scatter.lines import SHARED_LINE, combine_lines
 from anygpu.lang.capabilities import Capabilities
 from anygpu.lang.dtypes import float32
+from anygpu.lang.formulas import gcd
 
 #: Up to this many elements may meet in a place that holds half precision.
 _MOST_ROUNDINGS = 8
@@ -57,7 +58,7 @@ def _scatter_lines(
     loop_variables = variables(values.shape)
     address = target.address(destination(index_of(loop_variables))[0])
     along_line = [loop_variables[dim] for dim in line]
-    spacing = math.gcd(address.constant, *(step for term, step in address.terms if term not in along_line))
+    spacing = gcd(address.constant, *(step for term, step in address.terms if term not in along_line))
     loops = [(extent, address.coefficient(last)) for last, extent in coalesce(along_line, [address])]
     lines = flattened(permuted(values, order), *sizes)
     combine_lines(target.storage, loops, offsets, lines, combine, spacing=spacing)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ from anygpu.families.launching import flattened, for_each, lanes
 from anygpu.families.scatter.kernel import Runs, Terms, continued_runs, in_order, whole_runs
 from anygpu.families.sort.build import sorted_entries
 from anygpu.lang.arguments import stride_argument
+from anygpu.lang.formulas import gcd
 from anygpu.lang.values import Value
 from anygpu.lang.view import Axis, Direction
 
@@ -56,7 +56,7 @@ def combine_lines(
         for_each(in_order, (batches, owners), arguments, [whole], cost=entries * length, overwrites=True)
         return
     *outer, (last_extent, last_stride) = line
-    steps = math.gcd(spacing, last_extent, *(stride for _, stride in outer))
+    steps = gcd(spacing, last_extent, *(stride for _, stride in outer))
     alignment = min(target.alignment, graph.realize(values).storage.alignment)
     aligned = last_stride == 1 and steps % _GPU_LANES == 0 and alignment >= 16 >= _GPU_LANES * target.dtype.size
     width = _GPU_LANES if aligned else 1

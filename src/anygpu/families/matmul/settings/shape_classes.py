@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import NamedTuple
 
 from anygpu.families.matmul.kernel import Shape
@@ -40,7 +39,7 @@ def shape_class(shape: Shape, capabilities: Capabilities) -> str | None:
     results = shape.batch * rows * columns
     if min(rows, columns, depth) < 16 or max(rows, columns) <= 96 or results * depth < 1 << 22:
         return None
-    if shape.batch >= 8 and math.isqrt(rows * columns) <= 1024:
+    if shape.batch >= 8 and rows * columns < 1025**2:
         return "batched"
     if min(rows, columns) <= 96:
         return "few-rows" if rows < columns else "few-columns"
