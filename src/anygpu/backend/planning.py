@@ -153,7 +153,7 @@ def routine_of(call: Call, outline: Outline) -> Routine:
     step, index = Step(op, call.args, call.kwargs, late, plan, traits), plan.device_index
     written, draws, precision = plan.written, bool(plan.seed_count), traits.precision
     may_defer = plan.byte_count <= plan.device.allocator.largest_block
-    create_outputs, defer = plan.create_outputs, queue.add
+    creators, defer = [blueprint.create for blueprint in plan.blueprints], queue.add
     updates_list = aliasing.works_on_lists(op) and variants.is_in_place(op)
     #: The routines that take over after a failure, or under another float32 precision.
     successors: dict[str | None, Routine] = {}
@@ -172,7 +172,9 @@ def routine_of(call: Call, outline: Outline) -> Routine:
             shared = sum(map(targets.__contains__, numbers)) > len(targets)
             if shared and (instead := aliasing.safe_call(op, args, kwargs, written)):
                 return instead()
-        tensors = create_outputs(values, generators.of_call(args, kwargs, index) if draws else None)
+        if draws:
+            plan.draw_seeds(values, generators.of_call(args, kwargs, index))
+        tensors = [create(values) for create in creators]
         if (SHARED and plan.overwrites_shared(numbers)) or not (
             may_defer and defer(step, values, updates_list and args[0][0].requires_grad)
         ):

@@ -22,7 +22,7 @@ from anygpu.backend.device.storage import OFFSET_BITS, OFFSET_MASK, PLACES, SHAR
 from anygpu.backend.library import NAME
 from anygpu.compiler.expressions import Storage
 from anygpu.compiler.graph import Graph
-from anygpu.compiler.plan import Plan, Progress, storages_of
+from anygpu.compiler.plan import Plan, Progress, Retire, storages_of
 from anygpu.compiler.scheduling import Scheduled, schedule
 from anygpu.families import first_use
 from anygpu.families.safeguards import SMALL_GROUP
@@ -34,8 +34,9 @@ from anygpu.runtime.errors import Unsuitable
 from anygpu.runtime.launch import BoundCalls
 from anygpu.runtime.profiling import Work
 
-_Tensor = torch.Tensor
-_Generator = torch.Generator
+_Tensor, _Parameter, _Generator = torch.Tensor, torch.nn.Parameter, torch.Generator
+_BY_VALUE = frozenset({int, bool, type(None), torch.dtype})
+_COMPLEX = frozenset({torch.complex32, torch.complex64, torch.complex128})
 _find_place = PLACES.get
 
 
@@ -46,16 +47,19 @@ def describe(arguments: Iterable[Any], key: list[Any], values: list[Any], number
     """
     for argument in arguments:
         kind = type(argument)
-        if kind is _Tensor or isinstance(argument, _Tensor):
+        if kind in _BY_VALUE:
+            key += kind, argument
+        elif kind is _Tensor or kind is _Parameter or issubclass(kind, _Tensor):
             address = argument.data_ptr()
             number = address >> OFFSET_BITS
             place = _find_place(number)
             if place is not None:
                 if place.needs_check:
                     check_backed(argument)
-                index = place.device_index
-                key += argument.shape, argument.stride(), argument.dtype, index, address & 15, argument.is_conj()
-                values += place, address & OFFSET_MASK
+                dtype, offset = argument.dtype, address & OFFSET_MASK
+                is_conj = dtype in _COMPLEX and argument.is_conj()
+                key += argument.shape, argument.stride(), dtype, place.device_index, offset & 15, is_conj
+                values += place, offset
                 numbers.append(number)
             elif argument.device.type == NAME:
                 # A tensor without elements has no address, and no kernel will take it.
@@ -173,10 +177,10 @@ class TensorPlan:
         #: The positions among a run's values of its outputs' places, and of all places.
         self.results = range(first, first + 2 * len(outputs), 2)
         self.places = [*(inputs.starts[memory] for memory in inputs.storages), *self.results]
-        self._positions = dict(zip((*inputs.storages, *outputs), self.places, strict=True))
+        self._external = dict.fromkeys([*inputs.storages, *outputs])
         #: The positions, among the tensors on the device, of those that it overwrites.
         self.written = {at for at, memory in enumerate(inputs.storages) if graph.is_overwritten(memory)}
-        scheduled = schedule(graph, self._positions)
+        scheduled = schedule(graph, self._external)
         self._given, signature = frozenset(inputs.storages), [*inputs.starts, *seeds, *outputs]
         self._count_bytes(_lengths(scheduled))
         self.reports_faults = any(buffer.handle == FAULT for call, _ in scheduled for buffer in call.buffers)
@@ -191,7 +195,7 @@ class TensorPlan:
         self.byte_count = sum(length * each.dtype.size for each, length in lengths.items() if each not in self._given)
 
     def measures(self) -> tuple[list[Any], list[Any]]:
-        return measures(self._source[0], [*self._positions], [each.layout[:2] for each in self.blueprints])
+        return measures(self._source[0], [*self._external], [each.layout[:2] for each in self.blueprints])
 
     def resized(self, numbers: Iterable[Any]) -> TensorPlan | None:
         """For a resizable plan that is ready. None if a watchdog would split a launch, or a proof has failed since."""
@@ -221,33 +225,30 @@ class TensorPlan:
         """Raises KernelError if the device cannot run it."""
         if make_plan := self._make_plan:
             self._plan = make_plan()
-            self._run, self.is_ready, self._make_plan = self._plan.run, True, None
+            self.is_ready, self._make_plan = True, None
 
-    def create_outputs(self, values: list[Any], generator: torch.Generator | None = None) -> list[torch.Tensor]:
-        """Completes what `describe` gathered: appends the seeds, and the outputs' places."""
+    def draw_seeds(self, values: list[Any], generator: torch.Generator | None = None) -> None:
+        """A run's values are what `describe` gathered, the seeds, and then the outputs' places."""
         if self.seed_count:
             generator = generator or generators.default(self.device_index)
             values += [generators.next_seed(generator) for _ in range(self.seed_count)]
-        return [blueprint.create(values) for blueprint in self.blueprints]
 
-    def run(
-        self, values: list[Any], numbers: list[int], retire: Callable[[Storage], object] | None = None
-    ) -> list[torch.Tensor]:
+    def run(self, values: list[Any], numbers: list[int], retire: Retire | None = None) -> list[torch.Tensor]:
         """Takes what `describe` gathered, launches at once, and returns the outputs.
 
-        `retire` hears of each input after its last use. That input then leaves `values`, so that it can be freed.
+        `retire` hears of inputs after their last use. They then leave `values`, so that they can be freed.
         """
         values = values if retire else values.copy()
-        outputs = self.create_outputs(values)
+        self.draw_seeds(values)
+        leases = [blueprint.lease(values) for blueprint in self.blueprints]
         self.launch_now(values, numbers, retire)
-        return outputs
+        # The device works meanwhile.
+        return [*map(Blueprint.tensor, self.blueprints, leases)]
 
     def overwrites_shared(self, numbers: list[int]) -> bool:
         return any(numbers[position] in SHARED for position in self.written)
 
-    def launch_now(
-        self, values: list[Any], numbers: list[int], retire: Callable[[Storage], object] | None = None
-    ) -> None:
+    def launch_now(self, values: list[Any], numbers: list[int], retire: Retire | None = None) -> None:
         queue.flush()
         if SHARED and self.overwrites_shared(numbers):
             for position in self.written:
@@ -257,36 +258,6 @@ class TensorPlan:
                 values[at] = _find_place(number)
         self.launch(values, None, retire)
 
-    def launch(
-        self, values: list[Any], progress: Progress | None, retire: Callable[[Storage], object] | None = None
-    ) -> None:
+    def launch(self, values: list[Any], progress: Progress | None, retire: Retire | None = None) -> None:
         """With `progress`, a launch that ran out of memory can be called again, and goes on where it stopped."""
-        if self._plan.has_stages:
-            self._launch_in_stages(values, progress, retire)
-            return
-        frame = values.copy()
-        for at in self.places:
-            if (place := frame[at]) is not None:
-                block = place.block or place.memory()
-                frame[at] = block.buffer
-                frame[at + 1] += block.offset
-        self._run(frame)
-
-    def _launch_in_stages(
-        self, values: list[Any], progress: Progress | None, retire: Callable[[Storage], object] | None
-    ) -> None:
-        """Outputs get their memory as late as they can, and places are let go as early."""
-        positions, frame = self._positions, values.copy()
-        for at in self.places:
-            frame[at] = None
-
-        def provide(memory: Storage) -> tuple[Any, int]:
-            block = values[positions[memory]].memory()
-            return block.buffer, block.offset + values[positions[memory] + 1]
-
-        def let_go(memory: Storage) -> None:
-            values[positions[memory]] = None
-            if retire:
-                retire(memory)
-
-        self._plan.run_in_stages(frame, provide, let_go, progress)
+        self._plan.run(values, progress, retire)

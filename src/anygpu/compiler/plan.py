@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 from anygpu.compiler.expressions import Storage
 from anygpu.compiler.memory_plan import byte_counts, plan_memory
@@ -16,6 +16,17 @@ from anygpu.runtime.launch import BoundCalls, Launch
 
 #: Makes `BoundCalls`, once it has seen to it that the calls can be trusted on the device.
 type Bind = Callable[[Device, Sequence[Scheduled], Sequence[Hashable]], BoundCalls]
+#: Hears of external storages after their last use.
+type Retire = Callable[[Iterable[Storage]], object]
+
+
+class Owner(Protocol):
+    """Holds a storage's memory, or will once it is asked."""
+
+    @property
+    def block(self) -> MemoryBlock | None: ...
+
+    def memory(self) -> MemoryBlock: ...
 
 
 def storages_of(call: KernelCall) -> list[Storage]:
@@ -27,9 +38,9 @@ class _Stage(NamedTuple):
     #: Blocks to take first: a number to release each by, its size, and the places and offsets of what lies in it.
     taken: list[tuple[int, int, list[tuple[int, int]]]]
     released: list[int]
-    #: The external storages that are first and last used here, each with its place in the frame.
-    first_used: list[tuple[Storage, int]]
-    last_used: list[Storage]
+    #: The places in the frame of the external storages that are first used here, and of those last used here.
+    first_used: list[int]
+    last_used: dict[Storage, int]
 
 
 class Progress:
@@ -51,11 +62,11 @@ class Progress:
 
 
 class Plan:
-    """A run takes one flat list, in the order of `signature`: a number for each `Late`, and for each storage the
-    driver's buffer and a byte offset.
+    """A run takes one flat list, in the order of `signature`: a number for each `Late`, and for each storage an
+    `Owner` and a byte offset in its block.
     """
 
-    __slots__ = ("_blanks", "_stages", "calls", "has_stages")
+    __slots__ = ("_blanks", "_external", "_stages", "calls")
 
     def __init__(
         self,
@@ -80,49 +91,66 @@ class Plan:
             if stage.offsets:
                 taken.append((0, stage.shared_bytes, [(places[s], offset) for s, offset in stage.offsets.items()]))
                 released.append(0)
-            first_used = [(storage, places[storage]) for storage in stage.first_used if storage in external]
-            last_used = [storage for storage in stage.last_used if storage in external]
+            first_used = [places[storage] for storage in stage.first_used if storage in external]
+            last_used = {storage: places[storage] for storage in stage.last_used if storage in external}
             launches = [launch for at in stage.launches for launch in self.calls.parts[at]]
             self._stages.append(_Stage(launches, taken, released, first_used, last_used))
-        self.has_stages = len(self._stages) > 1
+        self._external = [places[storage] for storage in signature if storage in external]
 
-    @property
-    def run(self) -> Callable[[list[Any]], None]:
-        """The function that launches it. Without temporaries there is no need for stages."""
-        return self.run_in_stages if self._blanks else self.calls.run
-
-    def run_in_stages(
-        self,
-        values: list[Any],
-        provide: Callable[[Storage], Sequence[Any]] | None = None,
-        retire: Callable[[Storage], object] | None = None,
-        progress: Progress | None = None,
-    ) -> None:
-        """`provide` gives the buffer and offset of a storage whose buffer is None, when it is first needed. `retire`
-        hears of each external storage after its last use. After an error, `progress` holds what it takes to go on.
+    def run(self, values: list[Any], progress: Progress | None = None, retire: Retire | None = None) -> None:
+        """In a plan of several stages, an owner is asked for its memory as late as can be, and leaves `values` after
+        its last use. After an error, `progress` holds what it takes to go on.
         """
-        calls, run = self.calls, progress or Progress()
-        device, blocks = calls.device, run.blocks
-        run.allocator = allocator = device.allocator
-        run.frame = frame = run.frame or [*calls.constants, *self._blanks, *values]
+        calls, stages = self.calls, self._stages
+        if len(stages) > 1:
+            self._run_in_stages(values, progress, retire)
+            return
+        frame = calls.constants + self._blanks + values
+        for place in self._external:
+            if (owner := frame[place]) is not None:
+                block = owner.block or owner.memory()
+                frame[place] = block.buffer
+                frame[place + 1] += block.offset
+        if not self._blanks:
+            calls.device.launch(calls.launches, frame, calls.reports_faults, calls.is_brief)
+            return
+        blocks: dict[int, MemoryBlock] = {}
         try:
-            for launches, taken, released, first_used, last_used in self._stages[run.stage :]:
+            self._launch(stages[0], frame, blocks)
+        finally:
+            while blocks:
+                calls.device.allocator.release(blocks.popitem()[1])
+
+    def _launch(self, stage: _Stage, frame: list[Any], blocks: dict[int, MemoryBlock]) -> None:
+        calls = self.calls
+        for number, size, contents in stage.taken:
+            block = blocks[number] = blocks.get(number) or calls.device.allocator.allocate(size)
+            for place, offset in contents:
+                frame[place], frame[place + 1] = block.buffer, block.offset + offset
+        # Launches that wait keep the frame, in which later stages only fill blanks.
+        calls.device.launch(stage.launches, frame, calls.reports_faults, calls.is_brief)
+
+    def _run_in_stages(self, values: list[Any], progress: Progress | None, retire: Retire | None) -> None:
+        run, device = progress or Progress(), self.calls.device
+        run.allocator, blocks = device.allocator, run.blocks
+        # Owners stay out of the frame, which would keep them.
+        run.frame = frame = run.frame or [*self.calls.constants, *self._blanks, *values]
+        for place in () if run.stage else self._external:
+            frame[place] = None
+        try:
+            for stage in self._stages[run.stage :]:
                 run.launch_count = device.launch_count
-                for storage, place in first_used:
-                    if provide and frame[place] is None:
-                        frame[place], frame[place + 1] = provide(storage)
-                for number, size, contents in taken:
-                    block = blocks[number] = blocks.get(number) or allocator.allocate(size)
-                    for place, offset in contents:
-                        frame[place], frame[place + 1] = block.buffer, block.offset + offset
-                # Launches that wait keep the frame, in which later stages only fill blanks.
-                device.launch(launches, frame, calls.reports_faults, calls.is_brief)
+                for place in stage.first_used:
+                    block = values[place].block or values[place].memory()
+                    frame[place], frame[place + 1] = block.buffer, block.offset + values[place + 1]
+                self._launch(stage, frame, blocks)
                 run.stage += 1
-                for number in released:
-                    allocator.release(blocks.pop(number))
+                for number in stage.released:
+                    run.allocator.release(blocks.pop(number))
+                for place in stage.last_used.values():
+                    values[place] = None
                 if retire:
-                    for storage in last_used:
-                        retire(storage)
+                    retire(stage.last_used)
             run.abandon()
         finally:
             if progress is None:

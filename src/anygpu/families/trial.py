@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterable
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -71,6 +70,13 @@ def compare(
     return error
 
 
+class _Held(NamedTuple):
+    block: MemoryBlock
+
+    def memory(self) -> MemoryBlock:
+        return self.block
+
+
 class Trial:
     """A graph, with device memory behind the nodes that it was given and those that it is asked for."""
 
@@ -107,7 +113,8 @@ class Trial:
         for result in results:
             self._block(result)
         plan = Plan(schedule(self.graph, self._memory), self._device, list(self._memory), safeguards.bind)
-        return partial(plan.run, [part for block in self._memory.values() for part in (block.buffer, block.offset)])
+        owners = [part for block in self._memory.values() for part in (_Held(block), 0)]
+        return lambda: plan.run(owners.copy())
 
     def read(self, node: Node) -> np.ndarray:
         """What lies now in the node's memory, with floats as float64."""

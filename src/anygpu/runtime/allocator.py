@@ -18,7 +18,8 @@ from anygpu.runtime.errors import OutOfDeviceMemory
 
 GUARD_BYTES = 256
 _ALIGNMENT = 256
-#: Released blocks up to this size wait whole for the next request of their size, which is the common case.
+#: Released blocks wait whole for the next request of their size: up to this size until memory is short, and larger ones
+#: until a block must be cut.
 _SMALL_BYTES = 64 << 10
 _SEGMENT_BYTES = range(2 << 20, 1 << 30)
 
@@ -62,14 +63,17 @@ class Allocator:
         #: Every free range as (size, segment number, start), sorted for best fit.
         self._free: list[tuple[int, int, int]] = []
         self._small: defaultdict[int, list[MemoryBlock]] = defaultdict(list)
-        self._released: list[MemoryBlock] = []
+        self._large: defaultdict[int, list[MemoryBlock]] = defaultdict(list)
+        #: Gives up memory that was `set aside`, before a request fails.
+        self.relieve: Callable[[], None] = lambda: None
 
     def allocate(self, byte_count: int) -> MemoryBlock:
         size = (byte_count + _ALIGNMENT - 1) & -_ALIGNMENT or _ALIGNMENT
         try:
-            block = self._small[size].pop() if size <= _SMALL_BYTES else self._cut(size)
+            block = (self._small if size <= _SMALL_BYTES else self._large)[size].pop()
         except IndexError:
-            block = self._cut(size)
+            block = None
+        block = block or self._cut(size)
         self.allocated += size
         if self.allocated > self.peak_allocated:
             self.peak_allocated = self.allocated
@@ -78,7 +82,7 @@ class Allocator:
     def release(self, block: MemoryBlock) -> None:
         """Give a block back. Takes no lock, because the garbage collector may call it from inside `allocate`."""
         self.allocated -= block.size
-        (self._small[block.size] if block.size <= _SMALL_BYTES else self._released).append(block)
+        (self._small if block.size <= _SMALL_BYTES else self._large)[block.size].append(block)
 
     def empty_cache(self) -> None:
         with self._lock:
@@ -108,6 +112,16 @@ class Allocator:
         self.peak_allocated, self.peak_reserved = self.allocated, self.reserved
 
     def _cut(self, size: int) -> MemoryBlock:
+        try:
+            return self._cut_once(size)
+        except OutOfDeviceMemory:
+            reserved = self.reserved
+            self.relieve()
+            if self.reserved == reserved:
+                raise
+        return self._cut_once(size)
+
+    def _cut_once(self, size: int) -> MemoryBlock:
         with self._lock:
             self._merge_released(small_too=False)
             if not self._fits(size):
@@ -134,20 +148,22 @@ class Allocator:
         del segment.stops[start], segment.starts[stop], self._free[position]
 
     def _merge_released(self, *, small_too: bool) -> None:
-        for blocks in [self._released, *self._small.values()] if small_too else [self._released]:
-            while True:
-                try:
-                    block = blocks.pop()
-                except IndexError:
-                    break
-                segment, start, stop = block.segment, block.offset, block.offset + block.size
-                if start in segment.starts:
-                    start, joint = segment.starts[start], start
-                    self._remove_range(segment, start, joint)
-                if stop in segment.stops:
-                    joint, stop = stop, segment.stops[stop]
-                    self._remove_range(segment, joint, stop)
-                self._add_range(segment, start, stop)
+        for waiting in (self._large, self._small) if small_too else (self._large,):
+            for size in [*waiting]:
+                blocks = waiting[size]
+                while blocks:
+                    self._merge(blocks.pop())
+                del waiting[size]
+
+    def _merge(self, block: MemoryBlock) -> None:
+        segment, start, stop = block.segment, block.offset, block.offset + block.size
+        if start in segment.starts:
+            start, joint = segment.starts[start], start
+            self._remove_range(segment, start, joint)
+        if stop in segment.stops:
+            joint, stop = stop, segment.stops[stop]
+            self._remove_range(segment, joint, stop)
+        self._add_range(segment, start, stop)
 
     def _drop_unused_segments(self) -> None:
         for segment in list(self._segments.values()):

@@ -1,6 +1,6 @@
 """An open device: one in-order queue, its memory and its programs.
 
-Launches and small writes return at once. Reads and `synchronize` wait, and raise what the kernels of the calling
+Launches and most writes return at once. Reads and `synchronize` wait, and raise what the kernels of the calling
 thread have reported.
 """
 
@@ -244,10 +244,17 @@ class Device:
             self._batches.popleft()
         self._wait_for(self._batch)
 
+    def _is_busy(self) -> bool:
+        with self._lock:
+            latest = self._batch or (self._batches[-1] if self._batches else ())
+            return bool(self._waiting or (latest and self._driver.status(latest[-1]) > 0))
+
     @_explaining_errors
     def write(self, block: MemoryBlock, offset: int, data: np.ndarray) -> None:
         """Queue a copy from the host. The caller may change `data` as soon as this returns."""
         small = data.nbytes <= _ASYNCHRONOUS_WRITE_BYTES
+        if not small and self._is_busy() and self.stages.try_sending(data.reshape(-1).view(np.uint8), block, offset):
+            return
         with self._lock:
             self._enqueue_waiting()
             if not small:

@@ -46,7 +46,7 @@ class BoundCalls:
     driver's buffer and a byte offset. The handle None is for a buffer that the kernel does not touch.
     """
 
-    __slots__ = ("_all", "constants", "device", "is_brief", "parts", "places", "reports_faults")
+    __slots__ = ("constants", "device", "is_brief", "launches", "parts", "places", "reports_faults")
 
     def __init__(
         self,
@@ -66,7 +66,7 @@ class BoundCalls:
             self.places[entry] = end
         split = [watchdog.in_parts(call, work, device.capabilities) for call, work in calls]
         queued = [call for parts in split for call, _ in parts]
-        kernels = iter([launch.kernel for launch in like._all] if like else device.programs.kernels(queued))
+        kernels = iter([launch.kernel for launch in like.launches] if like else device.programs.kernels(queued))
 
         def bound(call: KernelCall, work: Work) -> Launch:
             slowdown = watchdog.slowdown(call, device.capabilities)
@@ -74,10 +74,10 @@ class BoundCalls:
 
         #: Each call's launches: one, unless it is too long for a watchdog.
         self.parts = [[bound(call, work) for call, work in parts] for parts in split]
-        self._all = [launch for parts in self.parts for launch in parts]
+        self.launches = [launch for parts in self.parts for launch in parts]
         self.reports_faults = any(buffer.handle == FAULT for call in queued for buffer in call.buffers)
         #: Whether each keeps to one core of a CPU.
         self.is_brief = not device.capabilities.parallel_groups and all(call.groups == 1 for call in queued)
 
     def run(self, values: list[Any]) -> None:
-        self.device.launch(self._all, self.constants + values, self.reports_faults, self.is_brief)
+        self.device.launch(self.launches, self.constants + values, self.reports_faults, self.is_brief)

@@ -16,10 +16,12 @@ import numpy as np
 
 from anygpu.runtime.allocator import Allocator, MemoryBlock
 from anygpu.runtime.driver_api import Driver, Event, Queue
+from anygpu.runtime.errors import OutOfDeviceMemory
 
 #: Puts a command into the device's main queue, after everything that was launched so far.
 Enqueue = Callable[[Callable[[Queue], Event]], Event]
 _SMALLEST_BYTES = 4096
+_MOST_SENDING_BYTES = 512 << 20
 
 
 class Stage:
@@ -28,6 +30,9 @@ class Stage:
     def __init__(self, host: np.ndarray, enqueue: Enqueue) -> None:
         self.host, self._enqueue = host, enqueue
         self._events: list[Event] = []
+
+    def is_busy(self, status: Callable[[Event], int]) -> bool:
+        return any(status(event) > 0 for event in self._events)
 
     def wait(self) -> None:
         for event in self._events:
@@ -44,6 +49,11 @@ class Stage:
         start, data = block.offset + offset, self.host[:size]
         self._events.append(self._enqueue(lambda queue: queue.write(block.buffer, start, data, wait=False)))
 
+    def send(self, data: np.ndarray, block: MemoryBlock, offset: int) -> None:
+        """Like `deliver`, for other bytes of the host, which may change once this returns."""
+        self.host[: len(data)] = data
+        self.deliver(block, offset, len(data))
+
 
 class _PinnedStage(Stage):
     def __init__(self, size: int, enqueue: Enqueue, buffer: Any, queues: list[Queue]) -> None:
@@ -57,8 +67,11 @@ class _PinnedStage(Stage):
         self._down.flush()
 
     def deliver(self, block: MemoryBlock, offset: int, size: int) -> None:
-        start = block.offset + offset
-        self._up.write(self._buffer, 0, self.host[:size], wait=True)
+        self.send(self.host[:size], block, offset)
+
+    def send(self, data: np.ndarray, block: MemoryBlock, offset: int) -> None:
+        start, size = block.offset + offset, len(data)
+        self._up.write(self._buffer, 0, data, wait=True)
         self._events.append(self._enqueue(lambda queue: queue.copy(self._buffer, 0, block.buffer, start, size)))
 
 
@@ -78,6 +91,7 @@ class Stages:
         self._idle: list[Stage] = []
         self._lock = threading.RLock()
         self.created = 0
+        allocator.relieve = self.empty_cache
 
     @functools.cached_property
     def _queues(self) -> list[Queue]:
@@ -94,6 +108,33 @@ class Stages:
             if self._idle:
                 self._drop(self._idle.pop())
             return self._create(max(size, _SMALLEST_BYTES))
+
+    def try_sending(self, data: np.ndarray, block: MemoryBlock, offset: int) -> bool:
+        """Uploads bytes without waiting for the device, and says so; unless that would take too much memory."""
+        with self._lock:
+            ready = [stage for stage in self._idle if not stage.is_busy(self._driver.status)]
+            fitting = (stage for stage in ready if len(stage.host) >= len(data))
+            if stage := min(fitting, key=lambda stage: len(stage.host), default=None):
+                self._idle.remove(stage)
+            else:
+                # Batches of varying size should not each need a stage of their own.
+                size, allocator = len(data) + len(data) // 8, self._allocator
+                busy = sum(len(stage.host) for stage in self._idle if stage not in ready)
+                if busy + size > min(allocator.budget // 16, _MOST_SENDING_BYTES):
+                    return False
+                for stage in ready:
+                    self._idle.remove(stage)
+                    self._drop(stage)
+                try:
+                    stage = self._create(size)
+                except OutOfDeviceMemory:
+                    return False
+        try:
+            stage.wait()
+            stage.send(data, block, offset)
+        finally:
+            self.give_back(stage)
+        return True
 
     def give_back(self, stage: Stage) -> None:
         with self._lock:

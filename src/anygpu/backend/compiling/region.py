@@ -6,7 +6,7 @@ It is traced with the sizes of the call at hand, so symbolic shapes are plain nu
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -153,9 +153,10 @@ class Routine:
         return any(aliasing.overlapping(tuple(filter(is_ours, inputs)), self._plan.written))
 
     def __call__(self, inputs: list[Any], values: list[Any], numbers: list[int]) -> list[Any]:
-        def retire(memory: Storage) -> None:
-            if memory in self._freeable:
-                inputs[self._freeable[memory]] = None
+        def retire(storages: Iterable[Storage]) -> None:
+            for position in map(self._freeable.get, storages):
+                if position is not None:
+                    inputs[position] = None
 
         made = self._plan.run(values, numbers, retire)
         return [build(inputs, made) for build in self._builders]

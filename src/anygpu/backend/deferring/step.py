@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
@@ -69,6 +70,7 @@ def _replaced(value: Any, replace: Callable[[Any], Any]) -> Any:
 
 
 class Step(queue.Work):
+    results: range
     regrouped = staticmethod(windows.regrouped)
 
     def __init__(self, op: Operator, args: Any, kwargs: Any, late: bool, plan: TensorPlan, traits: Traits) -> None:
@@ -76,6 +78,9 @@ class Step(queue.Work):
         self.launch = plan.launch
         self.is_ready, self.has_failed = plan.is_ready, False
         self.places, self.results, self.reports_faults = plan.places, plan.results, plan.reports_faults
+        pairs = [position for at in plan.places for position in (at, at + 1)]
+        #: Picks each place and its offset from the values.
+        self.without_numbers = operator.itemgetter(*pairs) if pairs else lambda values: ()
         self.updated = [plan.places[position] for position in plan.written]
         self.byte_count = plan.byte_count
         #: The tensors that it takes and makes, and the positions of its late numbers and its seeds.

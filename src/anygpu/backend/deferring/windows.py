@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +14,7 @@ from anygpu.compiler.plan_cache import PlanCache
 from anygpu.runtime.findings import FUSION
 
 _REMEMBERED_SIGHTINGS = 4096
+_is_held = operator.attrgetter("is_held")
 
 
 class _Planned:
@@ -33,19 +36,16 @@ _sightings: dict[int, tuple[Era, int]] = {}
 
 def _key(window: Sequence[Entry]) -> tuple[Any, ...]:
     """The operators, which of their tensors share memory and at what distance, and which results are still held."""
-    key: list[Any] = []
-    firsts: dict[Any, tuple[int, int]] = {}
+    steps: list[Any] = []
+    pairs: list[Any] = []
+    results: list[Any] = []
     for step, values in window:
-        key.append(step)
-        for at in step.places:
-            if first := firsts.get(values[at]):
-                key += first[0], values[at + 1] - first[1]
-            else:
-                firsts[values[at]] = len(firsts), values[at + 1]
-                key.append(None)
-        for at in step.results:
-            key.append(values[at].is_held)
-    return tuple(key)
+        steps.append(step)
+        pairs += step.without_numbers(values)
+        results += values[step.results.start :: 2]
+    offsets = pairs[1::2]
+    firsts = [*map({}.setdefault, pairs[::2], itertools.count())]
+    return (*steps, *firsts, *map(operator.sub, offsets, map(offsets.__getitem__, firsts)), *map(_is_held, results))
 
 
 def _is_due(key: tuple[Any, ...], era: Era) -> bool:

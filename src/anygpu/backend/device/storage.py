@@ -138,19 +138,18 @@ OutOfDeviceMemory.raised_as = OutOfMemoryError
 
 
 def _new_number() -> int:
-    try:
-        return _spare_numbers.pop()
-    except IndexError:
-        return next(_fresh_numbers)
+    return _spare_numbers.pop() if _spare_numbers else next(_fresh_numbers)
 
 
 @interrupts.shielded
-def _lease(device: Device, index: int, byte_count: int) -> Lease:
+def _lease(device: Device, index: int, byte_count: int, values: list[Any]) -> Lease:
+    """Appends its place and offset to `values`."""
     place, lease = Place(), Lease()
-    place.block, place.size, place.device, place.device_index = None, byte_count, device, index
-    place.is_held, place.needs_check = True, False
-    lease.number = number = _new_number()
+    place.block, place.size, place.device = None, byte_count, device
+    place.device_index, place.is_held, place.needs_check = index, True, False
+    lease.number = number = _spare_numbers.pop() if _spare_numbers else next(_fresh_numbers)
     PLACES[number] = place
+    values += place, 0
     return lease
 
 
@@ -160,7 +159,7 @@ def unshare(number: int) -> None:
     if number not in SHARED:
         return
     place = PLACES[number]
-    copy = _lease(place.device, place.device_index, place.size)
+    copy = _lease(place.device, place.device_index, place.size, [])
     place.device.copy(place.memory(), PLACES[copy.number].memory(), place.memory().size)
     for sharer in list(SHARED.pop(number, ())):
         # It may have snapshots in turn, which would be left with the old block.
@@ -190,13 +189,17 @@ class Blueprint:
         self.byte_count = span(shape, strides) * dtype.itemsize
         self._make = memory.tensor_maker(shape, strides, dtype, index)
 
+    def lease(self, values: list[Any]) -> Lease:
+        """For a tensor that has no block yet. Appends its place and offset to `values`."""
+        return _lease(self._device, self._index, self.byte_count, values)
+
+    def tensor(self, lease: Lease) -> torch.Tensor:
+        return self._make(lease.number << OFFSET_BITS, lease)
+
     def create(self, values: list[Any]) -> torch.Tensor:
-        """A tensor that has no block yet. Appends its place and offset to `values`."""
-        lease = _lease(self._device, self._index, self.byte_count)
-        tensor = self._make(lease.number << OFFSET_BITS)
-        tensor.untyped_storage().lease = lease  # type: ignore[attr-defined]
-        values += PLACES[lease.number], 0
-        return tensor
+        """Both at once."""
+        lease = _lease(self._device, self._index, self.byte_count, values)
+        return self._make(lease.number << OFFSET_BITS, lease)
 
     def allocate(self) -> torch.Tensor:
         values: list[Any] = []
@@ -219,9 +222,7 @@ def borrowed(
     if place is None:
         return empty(shape, strides, dtype, index)
     loan = _Loan(place)
-    tensor = memory.tensor_maker(shape, strides, dtype, index)(loan.number << OFFSET_BITS | offset)
-    tensor.untyped_storage().loan = loan  # type: ignore[attr-defined]
-    return tensor
+    return memory.tensor_maker(shape, strides, dtype, index)(loan.number << OFFSET_BITS | offset, loan)
 
 
 def new_storage(byte_count: int, device: torch.device) -> torch.UntypedStorage:
@@ -269,12 +270,12 @@ def resized(storage: torch.UntypedStorage, byte_count: int) -> torch.UntypedStor
     It is the same object, except on PyTorch 2.11, which cannot change a storage's size.
     """
     lease = getattr(storage, "lease", None)
-    if lease is None:
+    if not isinstance(lease, Lease):
         raise RuntimeError("Trying to resize storage that is not resizable")
     queue.flush()
     unshare(lease.number)
     old = PLACES[lease.number]
-    other, index = _lease(old.device, old.device_index, byte_count), old.device_index
+    other, index = _lease(old.device, old.device_index, byte_count, []), old.device_index
     new = PLACES[other.number]
     old.device.copy(old.memory(), new.memory(), min(old.memory().size, new.memory().size))
     new.needs_check = True

@@ -30,24 +30,34 @@ _new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_cha
 )
 _from_dlpack = torch._C._from_dlpack
 _fill_record = _MANAGED_TENSOR.pack_into
-_spare_records: list[tuple[Any, int]] = []
+_NAME_ADDRESS = ctypes.cast(_CAPSULE_NAME, ctypes.c_void_p).value
+_spare_records: list[tuple[Any, object, ctypes.c_void_p]] = []
 
 
-def _new_record() -> tuple[Any, int]:
-    """Never freed: PyTorch looks for a deleter here when a storage dies, even while the interpreter exits."""
+def _new_record() -> tuple[Any, object, ctypes.c_void_p]:
+    """A record, a capsule that holds it, and the capsule's name. PyTorch marks a capsule as used by renaming it.
+
+    The record is never freed: PyTorch looks for a deleter there when a storage dies, even while the interpreter exits.
+    """
     record = ctypes.create_string_buffer(_MANAGED_TENSOR.size)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(record))
-    return record, ctypes.addressof(record)
+    capsule = _new_capsule(ctypes.addressof(record), _CAPSULE_NAME, None)
+    offsets = range(0, type(capsule).__basicsize__, ctypes.sizeof(ctypes.c_void_p))
+    words = (ctypes.c_void_p.from_address(id(capsule) + offset) for offset in offsets)
+    return record, capsule, next(word for word in words if word.value == _NAME_ADDRESS)
 
 
 def tensor_maker(
     shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, index: int
-) -> Callable[[int], torch.Tensor]:
-    """A function from an address to a tensor. DLPack is the quickest way in, at a fifth of the cost of `set_`."""
+) -> Callable[[int, object], torch.Tensor]:
+    """A function from an address to a tensor, whose storage keeps a second argument as its `lease`.
+
+    DLPack is the quickest way in, at a fifth of the cost of `set_`.
+    """
     if dtype not in _TYPE_CODES:
         same_size = {1: torch.int8, 2: torch.int16, 4: torch.int32}[dtype.itemsize]
         as_bits = tensor_maker(shape, strides, same_size, index)
-        return lambda address: as_bits(address).view(dtype).data
+        return lambda address, lease: as_bits(address, lease).view(dtype).data
     numbers = (ctypes.c_int64 * (2 * len(shape)))(*shape, *strides)
     start = ctypes.addressof(numbers)
     description = _DESCRIPTION.pack(
@@ -64,14 +74,13 @@ def tensor_maker(
         0,
     )
 
-    def make(address: int, _keep_alive: object = numbers) -> torch.Tensor:
-        try:
-            record = _spare_records.pop()
-        except IndexError:
-            record = _new_record()
-        _fill_record(record[0], 0, address, description)
-        tensor = _from_dlpack(_new_capsule(record[1], _CAPSULE_NAME, None))
-        _spare_records.append(record)
+    def make(address: int, lease: object, _keep_alive: object = numbers) -> torch.Tensor:
+        record, capsule, name = spare = _spare_records.pop() if _spare_records else _new_record()
+        _fill_record(record, 0, address, description)
+        name.value = _NAME_ADDRESS
+        tensor = _from_dlpack(capsule)
+        _spare_records.append(spare)
+        tensor.untyped_storage().lease = lease  # type: ignore[attr-defined]
         return tensor
 
     return make
