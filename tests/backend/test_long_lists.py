@@ -20,9 +20,9 @@ def planned(monkeypatch):
     """For each Plan that is made, the length of its longest list."""
     lengths, routine_for = [], eager.routine_for
 
-    def counting(op, args, kwargs, late):
+    def counting(op, args, kwargs, *rest):
         lengths.append(max((len(each) for each in (*args, *kwargs.values()) if isinstance(each, list)), default=0))
-        return routine_for(op, args, kwargs, late)
+        return routine_for(op, args, kwargs, *rest)
 
     monkeypatch.setattr(eager, "routine_for", counting)
     return lengths

@@ -93,6 +93,13 @@ def test_cached_blocks_make_way_before_memory_runs_out():
     assert allocator.allocate(8 * MIB).size == allocator.allocated == 8 * MIB
 
 
+def test_memory_that_was_set_aside_makes_way_too():
+    allocator = Allocator(FakeBuffer, 1 << 30, 8 * MIB)
+    with allocator.setting_aside(MIB):
+        allocator.relieve = lambda: allocator.take_back(MIB)
+    assert allocator.allocate(8 * MIB).size == allocator.reserved == 8 * MIB
+
+
 def test_a_driver_that_refuses_a_generous_buffer_is_asked_for_an_exact_one():
     def create(size):
         if size > MIB:

@@ -8,9 +8,10 @@ import pytest
 from workloads import add, download, spin, upload
 
 from anygpu.runtime import device as device_module
+from anygpu.runtime import staging
 
 
-@pytest.mark.parametrize("count", [4, 1 << 18], ids=["queued", "blocking"])
+@pytest.mark.parametrize("count", [4, 1 << 18], ids=["small", "large"])
 def test_a_write_takes_its_turn_and_leaves_its_source_free(device, count):
     block, numbers = upload(device, np.zeros(count)), np.full(count, 5, np.int32)
     spin(device, upload(device, [0, 0]), 10_000_000)
@@ -19,6 +20,21 @@ def test_a_write_takes_its_turn_and_leaves_its_source_free(device, count):
     numbers[:] = -1
     add(device, block, count, 1)
     assert download(device, block, count) == [6] * count
+
+
+def test_large_writes_wait_for_no_kernel_until_they_hold_too_much(device, monkeypatch):
+    count = 1 << 18
+    monkeypatch.setattr(staging, "_MOST_SENDING_BYTES", 10 * count)
+    blocks = [upload(device, np.zeros(count)) for _ in range(3)]
+    device.empty_cache()
+    spin(device, upload(device, [0, 0]), 400_000_000)
+    add(device, blocks[0], count, 1)
+    slow_kernel_done, has_waited = device.marker(), []
+    for number, block in enumerate(blocks):
+        device.write(block, 0, np.full(count, number, np.int32))
+        has_waited.append(device.has_reached(slow_kernel_done))
+    assert has_waited == [False, False, True]
+    assert [set(download(device, block, count)) for block in blocks] == [{0}, {1}, {2}]
 
 
 def test_a_copy_and_a_marker_take_their_turns(device):

@@ -31,7 +31,7 @@ from anygpu.lang.formulas import Recording
 
 #: What a template costs, in Plans. A pattern earns one with each Plan, so templates never cost much more than those.
 _PRICE = 3
-_MOST_TEMPLATES = 32
+_MOST_PATTERNS, _MOST_TEMPLATES = 512, 16
 #: Operators on longer lists have `long_lists`.
 _LONGEST_SIGNATURE = 256
 
@@ -89,7 +89,7 @@ class _Pattern:
         return self.credit >= _PRICE
 
 
-_patterns: PlanCache[_Pattern] = PlanCache()
+_patterns: PlanCache[_Pattern] = PlanCache(_MOST_PATTERNS)
 
 
 def _with_sizes(call: Call, on_tensor: Callable[[torch.Tensor], Any], on_int: Callable[[int, bool], Any]) -> Call:

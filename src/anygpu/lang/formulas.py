@@ -96,7 +96,7 @@ def _method(record: str, function: _Function, *, is_reflected: bool = False) -> 
     return method
 
 
-for _name in "add sub mul floordiv truediv mod pow lshift rshift and or xor".split():
+for _name in ["add", "sub", "mul", "floordiv", "truediv", "mod", "pow", "lshift", "rshift", "and", "or", "xor"]:
     setattr(Formula, f"__{_name}__", _method("result", getattr(operator, f"__{_name}__")))
     setattr(Formula, f"__r{_name}__", _method("result", getattr(operator, f"__{_name}__"), is_reflected=True))
 for _function in _OPPOSITES:
