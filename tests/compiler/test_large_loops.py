@@ -9,8 +9,10 @@ from offline import GENERIC, meta
 from support import AMPERE, MINIMAL, assert_matches_cpu, results
 from torch.nn import functional
 
+from anygpu.backend import fusing
 from anygpu.backend.compiling import instance_norms
 from anygpu.backend.device import devices
+from anygpu.backend.operators import cross_entropy
 from anygpu.compiler import large_loops
 from anygpu.families.loops.record import GENERATED_LOOPS
 from anygpu.runtime import findings
@@ -92,6 +94,34 @@ def test_a_norm_with_channels_last_both_ways(gpu):
 
     x = torch.randn(4, 16, 36, 30).contiguous(memory_format=torch.channels_last)
     assert_matches_cpu(normalised, x, *torch.randn(2, 16), device=gpu, rtol=1e-4, atol=1e-4)
+
+
+def test_the_gradient_of_a_large_cross_entropy_has_no_loop_over_classes():
+    op = fusing._operator(cross_entropy._cross_entropy_backward, ())
+    calls = offline.calls(GENERIC, op, meta(), meta(8192, 50257), meta(8192, dtype=torch.int64), None, meta(), 1, -100)
+    assert [call.arguments[0].teams for call in calls] == [None, None]
+
+
+@pytest.mark.slow
+def test_cross_entropy_both_ways(gpu):
+    def loss(logits, labels, weight):
+        return functional.cross_entropy(logits, labels, weight.detach(), ignore_index=5)
+
+    labels = torch.tensor([0, 130, 5, 77, 1, 129])
+    assert_matches_cpu(loss, torch.randn(6, 131), labels, torch.rand(131), device=gpu)
+
+
+def one_hot_sums(labels: torch.Tensor, factors: torch.Tensor) -> list[torch.Tensor]:
+    hot = factors.new_ones(len(labels), 37).scatter(1, labels, -7) * factors
+    ramp = torch.arange(37, device=labels.device)
+    return [each.sum(1) for each in (hot, hot[:, :20], hot[:, 1:], hot * ramp)]
+
+
+@pytest.mark.slow
+def test_sums_of_one_hot_lines_and_of_lines_that_only_resemble_them(gpu):
+    labels, factors = torch.tensor([[0], [19], [20], [36]]), torch.tensor([[1.0], [2], [-3], [torch.inf]])
+    actual = fusing.fused(one_hot_sums)(labels.to(gpu), factors.to(gpu))
+    torch.testing.assert_close([each.cpu() for each in actual], one_hot_sums(labels, factors), equal_nan=True)
 
 
 @pytest.mark.parametrize("is_affine", [False, True])

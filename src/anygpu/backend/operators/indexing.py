@@ -159,7 +159,7 @@ def _gather(call: Call, x: Node, dim: int, indices: Node, sparse_grad: bool = Fa
 _COMBINES = {None: None, "add": SUM, "sum": SUM, "multiply": PRODUCT, "prod": PRODUCT, "amax": MAXIMUM, "amin": MINIMUM}
 
 
-def _replace_at(x: Value, value: Value, place: Value, wanted: Value) -> Value:
+def replace_at(x: Value, value: Value, place: Value, wanted: Value) -> Value:
     return where(place.equals(wanted), value, x)
 
 
@@ -174,7 +174,7 @@ def _scatter(call: Call, x: Node, dim: int, indices: Node, source: Operand, redu
         # One index for each line, as in the gradient of a loss: a comparison, which fuses with its neighbours.
         wanted = Node(graph, indices.shape, int64, lambda at: Checked(indices.at(at), x.shape[dim], wraps=False))
         places = graph.places_along(x.shape, dim, int64)
-        return graph.map(_replace_at, x.dtype, x, call.node(source, x.dtype), places, graph.copy(wanted))
+        return graph.map(replace_at, x.dtype, x, call.node(source, x.dtype), places, graph.copy(wanted))
     given = call.node(source, x.dtype)
     values = graph.reindex(given, indices.shape, lambda index: index[: given.rank])
     scatter(_target(call), values, selection, [dim], _COMBINES[reduce])

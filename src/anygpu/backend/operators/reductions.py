@@ -9,11 +9,13 @@ from typing import Any
 
 from anygpu.backend.library import aten
 from anygpu.backend.operators.creation import prims
+from anygpu.backend.operators.one_hot_sums import one_hot_sum
 from anygpu.backend.operators.table import Call, lowers, require
 from anygpu.compiler.combines import MAXIMUM, MINIMUM, PRODUCT, SUM
 from anygpu.compiler.expressions import Combine
 from anygpu.compiler.graph import Node
 from anygpu.compiler.index import dense_strides
+from anygpu.compiler.loop_settings import is_large
 from anygpu.compiler.moments import average, divided, moments
 from anygpu.families.scan.build import scan
 from anygpu.lang.dtypes import bool_, int32, int64
@@ -32,7 +34,11 @@ def _count(x: Node, dims: Sequence[int]) -> int:
 
 
 def _total(combine: Combine, call: Call, x: Node, dim: Dims = None, keepdim: bool = False, **_: Any) -> Node:
-    return call.graph.reduce(combine, call.node(x, call.dtype), _dims(x, dim), keepdim=keepdim)
+    x, dims = call.node(x, call.dtype), _dims(x, dim)
+    may_skip_the_loop = combine is SUM and len(dims) == 1 and is_large(x.size, call.graph.capabilities)
+    if may_skip_the_loop and (total := one_hot_sum(x, dims[0])):
+        return _dropped(total, dims, keepdim)
+    return call.graph.reduce(combine, x, dims, keepdim=keepdim)
 
 
 def _extreme(combine: Combine, call: Call, x: Node, dim: Dims = None, keepdim: bool = False) -> Node:
