@@ -9,7 +9,8 @@ from dataclasses import replace
 
 from anygpu.families.matmul import compensated, known_answer, record
 from anygpu.families.matmul.settings import tilings
-from anygpu.lang.atoms import amd
+from anygpu.lang.atoms import amd, hopper_copy_twins
+from anygpu.lang.atoms.hopper_copies import TENSOR_COPIES
 from anygpu.lang.atoms.nvidia_lanes import Lanes
 from anygpu.lang.layout import Digit
 from anygpu.lang.values import where
@@ -18,7 +19,7 @@ from anygpu.runtime.findings import COMPENSATION
 from anygpu.tuning import racing
 
 #: From an instruction or a candidate to "wrong", "truncates", "crash", "stopped", "hang", or the speedup that it shows.
-#: Compensation can be "flushes".
+#: Compensation can be "flushes", and tensor copies "starves": no stage is given back.
 PLANTED = json.loads(os.environ.get("PLANTED", "{}"))
 real_unit, real_race, real_low_piece = tilings.matrix_unit, record.race, compensated.low_piece
 
@@ -72,6 +73,8 @@ if __name__ == "__main__":
     tilings.matrix_unit, record.race = matrix_unit, race
     if PLANTED.get(COMPENSATION) == "flushes":
         compensated.low_piece = flushed_low_piece
+    if PLANTED.get(TENSOR_COPIES) == "starves":
+        hopper_copy_twins.Signals.arrive_by_warps = lambda self, number: None
     if "shuffle" in PLANTED:
         Lanes.exchange = lambda self, values, distance: list(values)
     examination.serve()

@@ -4,9 +4,16 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import torch
 
+from anygpu.families.matmul.build import Choice
+from anygpu.families.matmul.kernel import Shape
+from anygpu.families.matmul.settings import choice
+from anygpu.lang.capabilities import Capabilities
+from anygpu.lang.dtypes import DType
+from anygpu.runtime import findings
 from benchmarks.inputs import normal
 from benchmarks.row import Case, Row
 
@@ -82,6 +89,23 @@ def _row(m: int, n: int, k: int, layout: str = "NN", dtype: torch.dtype = torch.
     )
 
 
+def _warp_row(side: int) -> Row:
+    """On Hopper, by `mma.sync` alone, which is all that NVIDIA's other chips have. No other row has its shape."""
+    shape, usual = Shape(1, side, side, side + 256), choice.choose
+    row = _row(*shape[1:], "NT", torch.bfloat16)
+
+    def without_wgmma(asked: Shape, dtype: DType, capabilities: Capabilities) -> Choice:
+        off = frozenset({"wgmma.bfloat16"} if asked == shape else ())
+        return usual(asked, dtype, findings.without(capabilities, capabilities.turned_off | off))
+
+    def prepare(device: torch.device) -> Case:
+        # A product may be planned again at any later call, so this stays.
+        choice.choose = without_wgmma  # type: ignore[assignment]
+        return row.prepare(device)
+
+    return replace(row, name=f"{row.name} without wgmma", prepare=prepare)
+
+
 def rows(large: bool) -> Iterator[Row]:
     side = 4096 if large else 1024
     for size in (256, 512, 1024, 2048, 4096, 8192) if large else (256, 512, 1024, 2048):
@@ -103,6 +127,9 @@ def rows(large: bool) -> Iterator[Row]:
     )
     if large:
         yield _full_range_row(side)
+        # A ViT's layers, and the gradient of a weight.
+        yield from (_row(12608, 384, 384, "NT"), _row(12608, 384, 1536, "NT"), _row(1536, 384, 12608, "TN"))
+        yield _warp_row(side)
         for n, k, layout in ((2304, 768, "NN"), (3072, 768, "NN"), (768, 3072, "NN"), (50257, 768, "NT")):
             yield _row(8192, n, k, layout, torch.bfloat16)
         yield _row(768, 3072, 8192, "TN", torch.bfloat16)

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 from matrix_units import emulating
+from offline import nvidia
 
 from anygpu.compiler.graph import Graph
 from anygpu.families import self_test
@@ -12,11 +13,15 @@ from anygpu.families.attention import settings
 from anygpu.families.attention.record import proven_for
 from anygpu.families.matmul.kernel import Shape
 from anygpu.families.matmul.record import MATMUL
+from anygpu.families.matmul.schedules.gpu import GpuSchedule
+from anygpu.families.matmul.schedules.persistent import Persistent
 from anygpu.families.matmul.settings import choice as matmul
-from anygpu.families.matmul.settings.float32 import compensation
+from anygpu.families.matmul.settings.float32 import Packing, compensation
+from anygpu.lang.atoms.hopper_copies import TENSOR_COPIES
 from anygpu.lang.dtypes import bfloat16, float16, float32
 from anygpu.runtime import discovery
-from anygpu.runtime.findings import COMPENSATION
+from anygpu.runtime.findings import COMPENSATION, LARGE_LOCAL_MEMORY
+from anygpu.runtime.instructions import nvidia_large_local_bytes
 
 proven = MATMUL.proven
 HALF, BRAIN, SINGLE = "mfma.16x16x16.float16", "mfma.16x16x16.bfloat16", "mfma.16x16x4.float32"
@@ -66,8 +71,27 @@ def test_float32_is_split_only_if_the_pieces_keep_their_bits(plant, caplog, flus
     plant({COMPENSATION: "flushes"} if flushes else {})
     capabilities = proven(untested(HALF, compensates=True, local_bytes=64 << 10))
     assert capabilities.instructions == {HALF}
-    assert (compensation(Shape(1, 256, 256, 256), 0, True, capabilities) is None) == flushes
+    assert (compensation(Shape(1, 256, 256, 256), Packing(0, 2), True, capabilities) is None) == flushes
     assert (f"{COMPENSATION} computed a known product wrongly" in caplog.text) == flushes
+
+
+@pytest.mark.slow
+def test_tensor_copies_that_would_hang_leave_wgmma_with_the_staged_schedule(plant, caplog):
+    plant({TENSOR_COPIES: "starves"})
+    capabilities = untested(TENSOR_COPIES, "wgmma.float16", profile="hopper", compensates=False)
+    shape = Shape(1, 256, 256, 256)
+    before, after = (matmul.choose(shape, float16, each)[0] for each in (capabilities, proven(capabilities)))
+    assert (type(before), type(after), after.atom.name) == (Persistent, GpuSchedule, "wgmma.float16")
+    assert f"{TENSOR_COPIES} computed a known product wrongly" in caplog.text
+
+
+def test_local_memory_that_the_driver_refuses_is_given_up(monkeypatch):
+    monkeypatch.setattr(self_test, "_failing", lambda answers, *_: [LARGE_LOCAL_MEMORY])
+    capabilities = replace(nvidia((8, 6)), large_local_bytes=nvidia_large_local_bytes((8, 6)), needs_self_test=True)
+    shape = Shape(1, 4096, 4096, 4096)
+    before, after = (matmul.choose(shape, float16, each)[0] for each in (capabilities, proven(capabilities)))
+    assert after.local_bytes <= 48 << 10 < before.local_bytes <= 99 << 10
+    assert after.atom == before.atom
 
 
 def test_a_hang_fails(plant, monkeypatch, caplog):

@@ -27,6 +27,8 @@ class Capabilities:
     few_registers: bool = False
     group_size: int = 256
     local_bytes: int = 32 << 10
+    #: Where the chip has more than its driver reports: all of it. Only products use it, after a proof of their own.
+    large_local_bytes: int = 0
     private_bytes: int = 4 << 10
     argument_bytes: int = 1024
     #: From this many elements on, a GPU's generated loop is worth a longer program of its own.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from anygpu.lang import ir
@@ -75,7 +75,19 @@ def barrier(*, orders_global: bool = False) -> None:
     """Wait for the workgroup, and order its accesses to local memory; to global memory too, if asked."""
     trace = ir.current_trace()
     trace.has_barrier = True
-    trace.emit(ir.Barrier(orders_global))
+    if trace.meet:
+        trace.meet()
+    else:
+        trace.emit(ir.Barrier(orders_global))
+
+
+@contextmanager
+def among_first(count: int, meet: Callable[[], None]) -> Iterator[None]:
+    """For code that only the first `count` work-items run: they count as the workgroup, and `meet` as its barrier."""
+    trace = ir.current_trace()
+    whole, trace.group_size, trace.meet = trace.group_size, count, meet
+    yield
+    trace.group_size, trace.meet = whole, None
 
 
 def free_registers() -> None:

@@ -34,7 +34,7 @@ class DType:
 
     @cached_property
     def computed_as(self) -> DType:
-        return float32 if self.is_half or self is tfloat32 else self
+        return float32 if self.is_half or self in (tfloat32, float32_pieces) else self
 
     @cached_property
     def bits(self) -> DType:
@@ -79,5 +79,7 @@ float32 = DType("float32", "float", 4)
 float64 = DType("float64", "float", 8)
 #: float32 whose products may keep only 11 bits of each operand. It asks for a schedule; no memory has this type.
 tfloat32 = DType("tfloat32", "float", 4)
+#: float32 that is multiplied in two pieces. It too only names schedules.
+float32_pieces = DType("float32_pieces", "float", 4)
 
 ALL = (bool_, int8, int16, int32, int64, uint8, uint16, uint32, uint64, float16, bfloat16, float32, float64)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -172,6 +172,8 @@ class Trace:
     packs_bfloat16: bool = False
     #: The number of this launch's first workgroup, if it is a part of a longer one.
     first_group: Symbol | None = None
+    #: What stands in for a barrier, where only part of the workgroup is at work.
+    meet: Callable[[], None] | None = None
 
     def __post_init__(self) -> None:
         self.open_blocks = [self.body]

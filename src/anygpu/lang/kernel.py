@@ -113,9 +113,10 @@ class KernelCall:
             trace.packs_bfloat16 = capabilities.packs_bfloat16 and not self.safeguards
             self.function(*self.arguments)
         private_limit = _PRIVATE_BYTES_ACROSS_BARRIER if trace.has_barrier else capabilities.private_bytes
+        local_limit = max(capabilities.local_bytes, capabilities.large_local_bytes)
         for what, needed, limit in (
             ("work-items in a group", self.group_size, capabilities.group_size),
-            ("bytes of local memory", trace.array_bytes("local"), capabilities.local_bytes),
+            ("bytes of local memory", trace.array_bytes("local"), local_limit),
             ("bytes of private arrays", trace.array_bytes("private"), private_limit),
             ("bytes of arguments", self.argument_bytes, capabilities.argument_bytes),
         ):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Self
 
 from anygpu.lang.control import Variable, loop, thread_id, when
-from anygpu.lang.dtypes import DType
+from anygpu.lang.dtypes import DType, uint32
 from anygpu.lang.layout import Layout
 from anygpu.lang.memory import Pointer
 from anygpu.lang.values import Int, Value, literal, vector
@@ -82,22 +82,29 @@ class RegisterTile:
 
     def add_product(self, a: Tile, b: Tile, *, afresh: bool = False) -> None:
         """Add a · bᵀ; to zero, if `afresh`."""
-        atom = self._atom
         for register in self.registers if afresh else ():
             register.set(0)
-        grids = self._grid.rows_only(), self._grid.transposed().rows_only()
-        for k in loop(0, a.columns, atom.depth, name="k", unroll=self._unroll):
-            a_fragments, b_fragments = (
-                self._fragments(tile.at(0, k), layout, grid)
-                for tile, layout, grid in zip((a, b), (atom.a, atom.b), grids, strict=True)
-            )
-            count = atom.c.register_count
-            for copy, (row, column) in enumerate(self._grid.register_offsets()):
-                atom.issue(a_fragments[row], b_fragments[column], self.registers[copy * count : (copy + 1) * count])
+        for k in loop(0, a.columns, self._atom.depth, name="k", unroll=self._unroll):
+            self._issue(*self._load(a, b, k))
 
-    def _fragments(self, tile: Tile, layout: Layout, grid: Layout) -> dict[int, list[Value]]:
-        registers, count = self._atom.load(tile, layout.repeated(grid)), layout.register_count
-        offsets = grid.register_offsets()
+    @property
+    def _sides(self) -> tuple[tuple[Layout, Layout], ...]:
+        """For each operand, its layout in the atom and where the copies of that lie."""
+        return (self._atom.a, self._grid.rows_only()), (self._atom.b, self._grid.transposed().rows_only())
+
+    def _load(self, a: Tile, b: Tile, k: Int) -> list[list[Value]]:
+        sides = zip((a, b), self._sides, strict=True)
+        return [self._atom.load(tile.at(0, k), layout.repeated(grid)) for tile, (layout, grid) in sides]
+
+    def _issue(self, *operands: list[Value]) -> None:
+        a, b = (self._fragments(registers, *side) for registers, side in zip(operands, self._sides, strict=True))
+        count = self._atom.c.register_count
+        for copy, (row, column) in enumerate(self._grid.register_offsets()):
+            self._atom.issue(a[row], b[column], self.registers[copy * count : (copy + 1) * count])
+
+    @staticmethod
+    def _fragments(registers: list[Value], layout: Layout, grid: Layout) -> dict[int, list[Value]]:
+        count, offsets = layout.register_count, grid.register_offsets()
         return {row: registers[copy * count : (copy + 1) * count] for copy, (row, _) in enumerate(offsets)}
 
     def store_rows(self, tile: Tile, first_row: Int, row_count: int) -> None:
@@ -115,3 +122,34 @@ class RegisterTile:
             with when((target >= 0) & (target < row_count)):
                 for column, value in values:
                     tile.store(target, lane_column + column, value, layout)
+
+
+class OverlappedTile(RegisterTile):
+    """Sums whose last step of each product waits in registers, a word each, until the next product or `wait`.
+
+    The matrix units then have work right after a stream's barrier, while copies start and the first fragments load.
+    """
+
+    def __init__(self, atom: Atom, grid: Layout, dtype: DType, unroll: int | None) -> None:
+        super().__init__(atom, grid, dtype, unroll)
+        counts = (layout.repeated(copies).register_count for layout, copies in self._sides)
+        self._waiting = [[Variable(literal(0, uint32), "fragment") for _ in range(count)] for count in counts]
+
+    def _held(self) -> list[list[Value]]:
+        return [[word.get() for word in side] for side in self._waiting]
+
+    def add_product(self, a: Tile, b: Tile, *, afresh: bool = False) -> None:
+        assert isinstance(a.columns, int) and not afresh
+        held = self._held()
+        for k in range(0, a.columns, self._atom.depth):
+            loaded = self._load(a, b, k)
+            self._issue(*held)
+            held = loaded
+        for side, words in zip(self._waiting, held, strict=True):
+            for variable, word in zip(side, words, strict=True):
+                variable.set(word)
+
+    def wait(self, pending: int = 0) -> None:
+        """No product may follow a wait for all."""
+        if not pending:
+            self._issue(*self._held())

@@ -21,6 +21,7 @@ from anygpu.runtime import cache
 COMPENSATION = "float32 in pieces"
 FUSED_ATTENTION = "fused attention"
 FUSION = "fusion across operators"
+LARGE_LOCAL_MEMORY = "large local memory"
 LARGE_LOOPS = "schedules of large loops"
 MATRIX_ATTENTION = "attention on matrix units"
 SPECTRAL_CONVOLUTION = "convolution by FFT"
@@ -71,6 +72,7 @@ def without(capabilities: Capabilities, paths: frozenset[str]) -> Capabilities:
         instructions=instructions,
         matrix_speedup=capabilities.matrix_speedup if instructions else 1,
         compensates=capabilities.compensates and COMPENSATION not in paths,
+        large_local_bytes=0 if LARGE_LOCAL_MEMORY in paths else capabilities.large_local_bytes,
         turned_off=paths,
     )
 

@@ -11,8 +11,8 @@ def _in_half_precision(instruction: str) -> frozenset[str]:
 
 def nvidia_instructions(generation: tuple[int, int], name: str = "") -> frozenset[str]:
     if generation == (9, 0):
-        # Later chips do not have it.
-        return nvidia_instructions((8, 0)) | _in_half_precision("wgmma")
+        # Later chips do not have `wgmma`, and only its schedules use tensor copies.
+        return nvidia_instructions((8, 0)) | _in_half_precision("wgmma") | {"cp.async.bulk.tensor"}
     if generation >= (8, 0):
         return _in_half_precision("mma.m16n8k16") | {"mma.m16n8k8.tfloat32", "ldmatrix", "cp.async"}
     if generation == (7, 5):
@@ -54,3 +54,10 @@ def nvidia_local_bytes(generation: tuple[int, int]) -> int:
     No other chip is known to allow that through OpenCL.
     """
     return (227 if generation == (9, 0) else 48) << 10
+
+
+def nvidia_large_local_bytes(generation: tuple[int, int]) -> int:
+    """CUDA's limit on the other chips with `cp.async`, whose drivers may allow it as Hopper's does."""
+    if generation < (8, 0) or generation == (9, 0):
+        return 0
+    return (163 if generation in ((8, 0), (8, 7)) else 227 if generation[0] in (10, 11) else 99) << 10

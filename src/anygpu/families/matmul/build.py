@@ -12,12 +12,14 @@ from anygpu.compiler.graph import Graph, Node
 from anygpu.compiler.index import Affine, Var, in_memory_order, volume
 from anygpu.compiler.steps import Loop, Store
 from anygpu.families.matmul import compensated, packing
+from anygpu.families.matmul.compensated import TwoPieces
 from anygpu.families.matmul.kernel import BlockSizes, ProductSchedule, Shape
 from anygpu.families.matmul.matrix_vectors import try_matrix_vectors
 from anygpu.families.matmul.operands import Attempt, Axes, Operand
 from anygpu.families.matmul.packing import Arrangement, Factor
 from anygpu.families.matmul.settings import choice as matmul_settings
 from anygpu.families.matmul.settings import float32 as float32_settings
+from anygpu.families.matmul.settings import persistent
 from anygpu.families.matmul.settings import thin as thin_settings
 from anygpu.families.matmul.settings.tilings import for_single_elements, matrix_unit
 from anygpu.families.matmul.step import Product
@@ -70,6 +72,15 @@ class _Problem(NamedTuple):
         axes = self.ordered(a, b)
         return Traversal(a, axes, axes.rows).in_whole_vectors and Traversal(b, axes, axes.columns).in_whole_vectors
 
+    def serving(self, a: Operand, b: Operand) -> Capabilities:
+        """The capabilities, less the instructions that cannot read these operands."""
+        axes = self.ordered(a, b)
+        traversals = Traversal(a, axes, axes.rows), Traversal(b, axes, axes.columns)
+        if all(each.is_plain_matrix for each in traversals):
+            return self.capabilities
+        staged = persistent.without_tensor_copies(self.capabilities)
+        return staged if all(each.in_whole_vectors for each in traversals) else for_single_elements(staged)
+
     def layouts(self, *, must_copy: bool) -> _Layouts | None:
         def options(factor: Factor) -> list[tuple[Arrangement | None, Operand]]:
             copies = [(arrangement, factor.arranged(arrangement)) for arrangement in factor.arrangements()]
@@ -98,11 +109,10 @@ class _Problem(NamedTuple):
 
 
 def _add_direct(problem: _Problem, a: Operand, b: Operand, dtype: DType, choice: Choice | None = None) -> None:
-    capabilities, axes = problem.capabilities, problem.ordered(a, b)
-    if not problem.in_whole_vectors(a, b):
-        capabilities = for_single_elements(capabilities)
+    capabilities, axes, sums = problem.serving(a, b), problem.ordered(a, b), Sums(dtype.computed_as)
     schedule, blocks = choice or matmul_settings.choose(problem.shape, dtype, capabilities)
-    problem.add(axes, blocks, lambda finish: [Attempt(schedule, a, b, finish(Sums(dtype.computed_as)))])
+    if_fused = None if choice else matmul_settings.if_fused(schedule, problem.shape, dtype, capabilities)
+    problem.add(axes, blocks, lambda finish: [Attempt(schedule, a, b, finish(sums), if_fused=if_fused)])
 
 
 def _try_thin(problem: _Problem, dtype: DType) -> bool:
@@ -140,8 +150,7 @@ def _try_repacked(problem: _Problem, dtype: DType) -> bool:
 
 def _two_piece_attempt(problem: _Problem, layouts: _Layouts, schedule: ProductSchedule) -> Callable[[Finish], Attempt]:
     assert layouts.a and layouts.b
-    a = packing.split(problem.a, layouts.a, layouts.axes.depth, tie_direction=1)
-    b = packing.split(problem.b, layouts.b, layouts.axes.depth, tie_direction=-1)
+    a, b = packing.split(((problem.a, layouts.a), (problem.b, layouts.b)), layouts.axes.depth)
     factors, faint = (a.unscale_factor, b.unscale_factor), (a.faintness, b.faintness)
     result = Apply(compensated.unscaled, float32, Sums(float32), *factors)
     root_of_depth = Constant(applied(math.sqrt, problem.shape.depth), float32)
@@ -150,19 +159,26 @@ def _two_piece_attempt(problem: _Problem, layouts: _Layouts, schedule: ProductSc
     return lambda finish: Attempt(schedule, a.operand, b.operand, finish(result), fails, hopeless)
 
 
-def _try_compensated(problem: _Problem) -> bool:
+def _try_compensated(problem: _Problem, choice: Choice | None = None) -> bool:
     capabilities, whole = problem.capabilities, (problem.a.operand(), problem.b.operand())
     # Three ways through a convolution's views take more than the smallest room for arguments.
     if not capabilities.compensates or (capabilities.argument_bytes < 2048 and sum(map(len, problem.axes)) > 4):
         return False
-    elements = problem.a.node.size + problem.b.node.size
-    found = float32_settings.compensation(problem.shape, elements, problem.in_whole_vectors(*whole), capabilities)
+    cost = None
+    if layouts := problem.layouts(must_copy=True):
+        assert layouts.a and layouts.b
+        capabilities = problem.serving(problem.a.arranged(layouts.a), problem.b.arranged(layouts.b))
+        launches = packing.launch_count(((problem.a, layouts.a), (problem.b, layouts.b)), layouts.axes.depth)
+        cost = float32_settings.Packing(problem.a.node.size + problem.b.node.size, launches)
+    found: float32_settings.Compensation | None
+    if choice and isinstance(choice[0], TwoPieces):
+        found = float32_settings.around(choice[0], choice[1], capabilities)
+    else:
+        found = float32_settings.compensation(problem.shape, cost, problem.in_whole_vectors(*whole), capabilities)
     if found is None:
         return False
     axes, packed = problem.ordered(*whole), None
-    if found.two_pieces:
-        if not (layouts := problem.layouts(must_copy=True)):
-            return False
+    if found.two_pieces and layouts:
         axes, packed = layouts.axes, _two_piece_attempt(problem, layouts, found.two_pieces)
 
     def attempts(finish: Finish) -> list[Attempt]:
@@ -208,7 +224,8 @@ def add_product(
         a, b, rows, columns = b, a, columns, rows
     problem = _Problem(graph, a, b, Axes(batch, rows, columns, axes.depth), finish, capabilities)
     if choice:
-        _add_direct(problem, a.operand(), b.operand(), dtype, choice)
+        if not (isinstance(choice[0], TwoPieces) and _try_compensated(problem, choice)):
+            _add_direct(problem, a.operand(), b.operand(), dtype, choice)
         return
     if _try_thin(problem, tfloat32 if dtype is float32 and precision != "highest" else dtype):
         return

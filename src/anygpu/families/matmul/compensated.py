@@ -11,6 +11,7 @@ Matrix units cut their sums off instead of rounding them, so each slice is summe
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -21,7 +22,7 @@ from anygpu.lang.control import Variable, barrier, thread_id, when
 from anygpu.lang.dtypes import DType, float16, float32, int32
 from anygpu.lang.memory import Pointer, array
 from anygpu.lang.tile import RegisterTile, Tile
-from anygpu.lang.values import Value, call, minimum, multiply_add, where
+from anygpu.lang.values import Int, Value, as_value, call, minimum, multiply_add, where
 from anygpu.lang.view import View
 
 _INFINITY = float("inf")
@@ -121,7 +122,7 @@ class _TwoPieceSums(RegisterSums):
         self._slice.wait(2)
         _update(self._sums, self._slice, Value.__add__)
 
-    def _finish(self) -> list[RegisterTile]:
+    def finish(self) -> list[RegisterTile]:
         """The evidence is a lower bound on the sum of magnitudes. One sum may cancel by chance; two hardly do."""
         self._corrections.wait()
         _update(self._sums, self._corrections, lambda sums, small: multiply_add(small, 1 / _LOW_SCALE, sums))
@@ -136,11 +137,11 @@ class _ThreePieceSums(RegisterSums):
 
     def add_product(self, a: Tile, b: Tile) -> None:
         """The slice is collected a turn later, so that the next one is split while it is multiplied."""
-        self._finish()
+        self.finish()
         for position, (first, second) in enumerate(three_pieces.TERMS):
             self._slice.add_product(a.plane(first), b.plane(second), afresh=position == 0)
 
-    def _finish(self) -> list[RegisterTile]:
+    def finish(self) -> list[RegisterTile]:
         self._slice.wait()
         _update(self._sums, self._slice, Value.__add__)
         return [self._sums]
@@ -156,9 +157,9 @@ class TwoPieces(GpuSchedule):
 class ThreePieces(GpuSchedule):
     planes = 3
 
-    @staticmethod
-    def splitter() -> Callable[[Value], list[Value]]:
-        return three_pieces.of_operand
+    def splitter(self) -> Callable[[Value], list[Value]]:
+        lanes = self.atom.lanes
+        return functools.partial(three_pieces.of_vector, lanes=lanes) if lanes else three_pieces.of_operand
 
     def accumulator(self, block: OutputBlock, dtype: DType) -> RegisterSums:
         return _ThreePieceSums(self, block, dtype)
@@ -172,10 +173,18 @@ class Way(NamedTuple):
     #: Whether to skip it, from the digits of a block's first element.
     hopeless: Epilogue | None
 
+    def is_hopeless(self, block: OutputBlock) -> Value:
+        corner = self.output.digits(block, block.rows.start, block.columns.start)
+        return self.hopeless(corner, 1, 1)(()) if self.hopeless else as_value(False)
+
 
 def compensated_matmul(grid: Grid, ways: tuple[Way, ...], tally: Pointer) -> None:
-    """A block keeps the first result that passes its check. `tally` counts the blocks that each way served."""
-    block = grid.block(ways[0].output, ways[0].a.depth.axis.size)
+    """`tally` counts the blocks that each way served."""
+    serve_block(grid.block(ways[0].output, ways[0].a.depth.axis.size), ways, tally)
+
+
+def serve_block(block: OutputBlock, ways: tuple[Way, ...], tally: Pointer) -> None:
+    """The block keeps the first result that passes its check."""
     failures = array("local", int32, len(ways), "failures")
     with when(thread_id() < len(ways)):
         failures[thread_id()] = 0
@@ -186,8 +195,7 @@ def compensated_matmul(grid: Grid, ways: tuple[Way, ...], tally: Pointer) -> Non
         if number == len(ways) - 1:
             multiply_block(way.schedule, block, way.a, way.b, way.output)
             return
-        corner = way.output.digits(block, block.rows.start, block.columns.start)
-        with when(~way.hopeless(corner, 1, 1)(()) if way.hopeless else True):
+        with when(~way.is_hopeless(block) if way.hopeless else True):
             with when(multiply_block(way.schedule, block, way.a, way.b, way.output)):
                 failures.increment(number)
             # The next way stores to the same addresses, maybe from other work-items.
@@ -197,5 +205,9 @@ def compensated_matmul(grid: Grid, ways: tuple[Way, ...], tally: Pointer) -> Non
             try_from(number + 1)
 
     try_from(0)
+    count_block(tally, served_by.get())
+
+
+def count_block(tally: Pointer, way: Int) -> None:
     with when(thread_id().equals(0)):
-        tally.increment(served_by.get())
+        tally.increment(way)

@@ -132,18 +132,20 @@ class Accumulator(Protocol):
         """Hands the sums to the epilogue. Returns whether any that this work-item stored fails its check."""
 
 
-class ProductSchedule(Protocol):
-    @property
-    def group_size(self) -> int: ...
-
-    def grid(self, shape: Shape, blocks: BlockSizes) -> Grid: ...
-
+class BlockSchedule(Protocol):
     def accumulator(self, block: OutputBlock, dtype: DType) -> Accumulator: ...
 
     def stream(self, a: View, b: View, block: OutputBlock) -> Iterator[tuple[Value, Sequence[Any]]]: ...
 
 
-def multiply_block(schedule: ProductSchedule, block: OutputBlock, a: View, b: View, output: Output) -> Value:
+class ProductSchedule(BlockSchedule, Protocol):
+    @property
+    def group_size(self) -> int: ...
+
+    def grid(self, shape: Shape, blocks: BlockSizes) -> Grid: ...
+
+
+def multiply_block(schedule: BlockSchedule, block: OutputBlock, a: View, b: View, output: Output) -> Value:
     sums = schedule.accumulator(block, a.pointer.dtype.computed_as)
     a, b = a.of_batch(block.batch), b.of_batch(block.batch)
     for _, (a_tile, b_tile) in schedule.stream(a, b, block):

@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from typing import cast
 
 import numpy as np
 
-from anygpu.compiler.expressions import Expr
+from anygpu.compiler.expressions import Expr, Load
 from anygpu.compiler.graph import Graph, Node
-from anygpu.compiler.index import index_of, variables
+from anygpu.compiler.index import Var, index_of, variables
 from anygpu.compiler.steps import Store
 from anygpu.families.matmul.build import Choice, add_product, store
 from anygpu.families.matmul.convolution import Convolution
 from anygpu.families.matmul.kernel import BlockSizes, ProductSchedule, Shape
 from anygpu.families.matmul.operands import Axes
-from anygpu.families.matmul.packing import Factor
+from anygpu.families.matmul.packing import Factor, split
 from anygpu.families.matmul.settings import choice
 from anygpu.families.trial import ROUNDING, Trial, compare, decode, encode
-from anygpu.lang.dtypes import DType, float32, tfloat32
+from anygpu.lang.dtypes import DType, float32, float32_pieces, tfloat32
+from anygpu.runtime import findings
 from anygpu.runtime.device import Device
 from anygpu.runtime.examiner import Fault
 
@@ -87,10 +89,38 @@ def convolutions(device: Device, dtype: DType, channels: int) -> float:
     return compare(trial.run(*blanks), exact, dtype)
 
 
-def compensation(device: Device) -> None:
+def pieces(device: Device) -> None:
+    """Packed matrices must add up to what they were: with scales for rows and for columns, whole and in chunks."""
+    if not device.capabilities.compensates:
+        return
+    trial, cases = Trial(device), []
+    for shape, dims in ((37, 70), (1, 0)), ((20000, 16), (0, 0)), ((2, 300000), (1, 1)):
+        axes, k = variables(shape), Var(2)
+        matrices, factors = [], []
+        for summed in dims:
+            octaves = np.expand_dims(trial.random.integers(-40, 40, shape[1 - summed]), summed)
+            matrices.append(trial.normal(*shape) * 2.0**octaves)
+            factor = Factor(trial.given(matrices[-1]), index_of([k if at == summed else axes[at] for at in (0, 1)]))
+            factors.append((factor, factor.arrangements()[1]))
+        for matrix, summed, (_, layout), found in zip(matrices, dims, factors, split(factors, [k]), strict=True):
+            planes = [trial.graph.placed(each, *layout) for each in (found.operand.storage, *found.operand.more_planes)]
+            scales = trial.graph.placed(cast(Load, found.unscale_factor).storage, [shape[1 - summed]], [1])
+            cases.append((matrix, summed, (*planes, scales)))
+    trial.compile(*(node for *_, nodes in cases for node in nodes))()
+    for matrix, summed, nodes in cases:
+        high, low, factors_found = map(trial.read, nodes)
+        joined, scaled = high + low / 2**11, matrix / np.expand_dims(factors_found, summed)
+        inside, largest = joined[:, : matrix.shape[1]], np.abs(scaled).max(summed)
+        is_close = np.abs(inside - scaled) <= 2**-23 * np.abs(inside) + 2**-34
+        if not (is_close.all() and (np.floor(np.log2(largest)) == 14).all()) or joined[:, matrix.shape[1] :].any():
+            raise Fault("split a known matrix wrongly")
+
+
+def compensation(device: Device, without: frozenset[str] = frozenset()) -> None:
     """float32 in pieces must keep its bound. It would not if the units flushed float16's subnormals."""
     # Large enough to be packed in two pieces. The rows of a wider range go on to three.
     trial, (side, depth) = Trial(device), (72, 136) if device.capabilities.emulated else (3072, 1024)
+    trial.graph = Graph(findings.without(device.capabilities, device.capabilities.turned_off | without))
     # Each result is a single term, from anywhere in the range that its row's pieces must cover.
     octaves = np.where(np.arange(side)[:, None] < side // 2 + 28, 27, 90)
     mantissas = trial.random.uniform(1, 2, (side, depth))
@@ -103,9 +133,15 @@ def compensation(device: Device) -> None:
         raise Fault(WRONG)
 
 
-def prove_schedule(device: Device, dtype: DType, schedule: ProductSchedule) -> None:
-    product = KnownProduct(device, dtype, _PROOF, (False, True))
-    if not product.is_computed_by(product.compile(schedule, choice.blocks_for(schedule, _PROOF, device.capabilities))):
+def prove_schedule(
+    device: Device,
+    dtype: DType,
+    schedule: ProductSchedule,
+    shape: Shape = _PROOF,
+    transposed: tuple[bool, bool] = (False, True),
+) -> None:
+    product = KnownProduct(device, dtype, shape, transposed)
+    if not product.is_computed_by(product.compile(schedule, choice.blocks_for(schedule, shape, device.capabilities))):
         raise Fault(WRONG)
 
 
@@ -114,9 +150,10 @@ class KnownProduct:
 
     def __init__(self, device: Device, dtype: DType, shape: Shape, transposed: tuple[bool, bool]) -> None:
         self._trial, self._dtype, self._shape = Trial(device), dtype, shape
-        self._stored = stored = float32 if dtype is tfloat32 else dtype
+        self._stored = stored = dtype if dtype.is_half else dtype.computed_as
         # Only without cancellation would float32 sums that drift toward zero show.
-        lowest = 0 if dtype is float32 else -1
+        self._in_float32 = dtype in (float32, float32_pieces)
+        lowest = 0 if self._in_float32 else -1
         self._a, self._b = (
             decode(encode(self._trial.random.uniform(lowest, 1, (shape.batch, lines, shape.depth)), stored), stored)
             for lines in (shape.rows, shape.columns)
@@ -147,5 +184,5 @@ class KnownProduct:
         operands = 2 * ROUNDING[tfloat32] if self._dtype is tfloat32 else 0
         sums = (16 + 4 * math.sqrt(self._shape.depth)) * rounding
         close = np.abs(error) <= (operands + sums) * scale + ROUNDING[self._stored] * np.abs(exact)
-        drifts = self._dtype is float32 and abs((error / scale).mean()) > 8 * rounding
+        drifts = self._in_float32 and abs((error / scale).mean()) > 8 * rounding
         return bool(close.all()) and not drifts

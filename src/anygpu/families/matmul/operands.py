@@ -9,7 +9,7 @@ from typing import NamedTuple
 from anygpu.compiler.expressions import Expr, Load, Storage, both, cast, masked, within
 from anygpu.compiler.index import Affine, Var
 from anygpu.compiler.steps import Store
-from anygpu.families.matmul.kernel import ProductSchedule
+from anygpu.families.matmul.kernel import BlockSizes, ProductSchedule
 
 
 class Operand(NamedTuple):
@@ -48,6 +48,8 @@ class Attempt(NamedTuple):
     fails: Expr | None = None
     #: Where this holds for the block's first element, the attempt is skipped.
     hopeless: Expr | None = None
+    #: What serves instead, with its blocks, once other operators have joined the store. It gives the same bits.
+    if_fused: tuple[ProductSchedule, BlockSizes] | None = None
 
 
 class Axes(NamedTuple):

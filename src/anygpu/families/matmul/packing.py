@@ -12,9 +12,10 @@ from typing import NamedTuple
 
 from anygpu.compiler.combines import MAXIMUM, MINIMUM
 from anygpu.compiler.expressions import Combine, Expr, Storage, masked, within
-from anygpu.compiler.graph import Node
-from anygpu.compiler.index import Affine, Index, Shape, Var, dense_strides, dot
-from anygpu.families.matmul import compensated
+from anygpu.compiler.graph import Graph, Node
+from anygpu.compiler.index import Affine, Index, Shape, Var, coalesce, dense_strides, dot, index_of, variables
+from anygpu.compiler.steps import Loop
+from anygpu.families.matmul import compensated, splitting
 from anygpu.families.matmul.operands import Operand
 from anygpu.lang.dtypes import DType, float16, float32
 from anygpu.lang.streams.staged import VECTOR_BYTES
@@ -108,6 +109,7 @@ class Pieces(NamedTuple):
 def _split(
     node: Node, arrangement: Arrangement, summed: tuple[int, ...], tie_direction: int
 ) -> tuple[list[Storage], list[Node]]:
+    """By generated loops, which take any layout."""
     graph, x = node.graph, _padded(node, arrangement.shape)
 
     def extreme(combine: Combine, function: Callable[[Value], Value]) -> Node:
@@ -125,14 +127,57 @@ def _split(
     return [_plane(piece, float16, arrangement) for piece in pieces], row_facts
 
 
-def split(factor: Factor, arrangement: Arrangement, depth: Sequence[Var], tie_direction: int) -> Pieces:
+def _summed(factor: Factor, depth: Sequence[Var]) -> tuple[int, ...]:
     """A row has one scale, so that is shared by every dimension that the sum moves through."""
-    graph = factor.node.graph
     moves = (any(entry.coefficient(variable) for variable in depth) for entry in factor.index)
-    summed = tuple(dim for dim, is_summed in enumerate(moves) if is_summed or dim in factor.bounded)
-    key = split, factor.identity(), arrangement, summed, tie_direction
-    if key not in graph.shared:
-        graph.shared[key] = _split(factor.node, arrangement, summed, tie_direction)
-    planes, row_facts = graph.shared[key]
-    row = [Affine() if dim in summed else entry for dim, entry in enumerate(factor.index)]
-    return Pieces(factor.arranged(arrangement, *planes), *(fact.at(row) for fact in row_facts))
+    return tuple(dim for dim, is_summed in enumerate(moves) if is_summed or dim in factor.bounded)
+
+
+def _as_matrix(factor: Factor, arrangement: Arrangement, summed: tuple[int, ...]) -> splitting.Matrix | None:
+    """If the summed dimensions merge into one, and the others into another, in the tensor and in its copy."""
+    shape, (storage, start, strides, _) = factor.node.shape, factor.node.graph.realize(factor.node)
+    dims = variables(shape)
+    source, copy = (dot(index_of(dims), each) for each in (strides, arrangement.strides))
+    is_summed = dot(index_of(dims), [step * (dim in summed) for dim, step in enumerate(arrangement.strides)])
+    order = sorted((dim for dim in dims if dim.extent > 1), key=copy.coefficient, reverse=True)
+    match coalesce(order, (source, copy, is_summed)):
+        case [(line, lines), (column, length)] if bool(is_summed.coefficient(line)) != is_summed.coefficient(column):
+            pitch, along = copy.coefficient(line), is_summed.coefficient(column) == 1
+            if source.coefficient(column) == copy.coefficient(column) == 1 and pitch % splitting.CELL == 0:
+                return splitting.Matrix(storage, start, source.coefficient(line), lines, length, pitch, along)
+    return None
+
+
+def launch_count(factors: Sequence[tuple[Factor, Arrangement]], depth: Sequence[Var]) -> int:
+    """About how many launches `split` takes."""
+    return 2 if all(_as_matrix(factor, layout, _summed(factor, depth)) for factor, layout in factors) else 5
+
+
+def _joins_its_producer(matrix: splitting.Matrix, graph: Graph) -> bool:
+    """Whether generated loops would pack it in the kernel that computes it, which spares reading it."""
+    in_rows = matrix.along and splitting.Division.of(matrix, graph.capabilities).chunks == 1
+    return in_rows and any(isinstance(step, Loop) and step.store.storage is matrix.source for step in graph.steps)
+
+
+def split(factors: Sequence[tuple[Factor, Arrangement]], depth: Sequence[Var]) -> list[Pieces]:
+    """The pieces of a product's two operands."""
+    graph, jobs, results = factors[0][0].node.graph, [], []
+    for (factor, arrangement), tie_direction in zip(factors, (1, -1), strict=True):
+        summed = _summed(factor, depth)
+        key = split, factor.identity(), arrangement, summed, tie_direction
+        if key not in graph.shared:
+            if (matrix := _as_matrix(factor, arrangement, summed)) and not _joins_its_producer(matrix, graph):
+                planes = [Storage(float16, math.prod(arrangement.shape)) for _ in range(2)]
+                facts = [Storage(float32, matrix.scales) for _ in range(2)]
+                jobs.append((matrix, splitting.Packed(*planes, *facts), tie_direction))
+                shape = [1 if dim in summed else extent for dim, extent in enumerate(factor.node.shape)]
+                strides = dense_strides(shape, arrangement.strides)
+                graph.shared[key] = planes, [graph.placed(fact, shape, strides) for fact in facts]
+            else:
+                graph.shared[key] = _split(factor.node, arrangement, summed, tie_direction)
+        planes, row_facts = graph.shared[key]
+        row = [Affine() if dim in summed else entry for dim, entry in enumerate(factor.index)]
+        results.append(Pieces(factor.arranged(arrangement, *planes), *(fact.at(row) for fact in row_facts)))
+    for step in splitting.steps(jobs, graph.capabilities) if jobs else ():
+        graph.add(step)
+    return results

@@ -3,29 +3,37 @@
 from __future__ import annotations
 
 import functools
+import math
 from dataclasses import replace
 from functools import partial
 
 from anygpu.families.family import Answers, Family
-from anygpu.families.matmul import known_answer, matvec
+from anygpu.families.matmul import known_answer, matvec, splitting
+from anygpu.families.matmul.build import Choice
 from anygpu.families.matmul.kernel import Shape, matmul
+from anygpu.families.matmul.persistent import persistent_matmul
 from anygpu.families.matmul.schedules.few_vectors import FewVectorsSchedule
 from anygpu.families.matmul.schedules.small_matrices import SmallMatricesSchedule
-from anygpu.families.matmul.settings import choice, shape_classes, space, thin
+from anygpu.families.matmul.settings import choice, persistent, shape_classes, space, thin
+from anygpu.families.matmul.settings import float32 as float32_settings
 from anygpu.families.matmul.settings.shape_classes import Example
 from anygpu.families.matmul.settings.tilings import served_as
 from anygpu.families.trial import KnownAnswer
+from anygpu.lang.atoms.hopper_copies import TENSOR_COPIES
 from anygpu.lang.capabilities import Capabilities
-from anygpu.lang.dtypes import DType, bfloat16, float16, float32, float64
+from anygpu.lang.dtypes import DType, bfloat16, float16, float32, float32_pieces, float64
 from anygpu.lang.kernel import KernelCall
 from anygpu.lang.view import View
 from anygpu.runtime.device import Device
 from anygpu.runtime.examiner import Fault
-from anygpu.runtime.findings import COMPENSATION, THIN_PRODUCTS, TUNED_SCHEDULES
+from anygpu.runtime.findings import COMPENSATION, LARGE_LOCAL_MEMORY, THIN_PRODUCTS, TUNED_SCHEDULES
 from anygpu.tuning import racing
 from anygpu.tuning.search import Tunable
 
 _MOVING_DATA = frozenset({"cp.async", "ldmatrix"})
+_PIECES = {"packing in pieces": KnownAnswer(known_answer.pieces, (COMPENSATION,))}
+#: Without these, products still run on the same instructions. Other proofs must not fail with them.
+_SPARE_PATHS = frozenset({TENSOR_COPIES, LARGE_LOCAL_MEMORY})
 _known_product = functools.cache(known_answer.KnownProduct)
 
 
@@ -41,6 +49,23 @@ def _prove_instruction(device: Device, instruction: str) -> None:
             if needing := [schedule for schedule in offered if schedule not in without]:
                 known_answer.prove_schedule(device, dtype, needing[-1])
                 return
+
+
+def _prove_tensor_copies(device: Device) -> None:
+    """With one crew and with two, and operands that lie both ways. Each workgroup gets several ragged blocks."""
+    capabilities = device.capabilities
+    side = 64 * math.isqrt(7 * capabilities.compute_units) + 8
+    for dtype, crews, transposed in (bfloat16, 1, (False, True)), (float16, 2, (True, False)):
+        if schedule := next((each for each in persistent.schedules(dtype, capabilities) if each.crews == crews), None):
+            known_answer.prove_schedule(device, dtype, schedule, Shape(2, side, side + 16, 424), transposed)
+    if capabilities.compensates:
+        known_answer.compensation(device)
+
+
+def _prove_large_local_memory(device: Device) -> None:
+    known_answer.prove_schedule(device, float16, choice.gpu_schedules(float16, device.capabilities)[0])
+    if device.capabilities.compensates:
+        known_answer.compensation(device)
 
 
 def _prove_tuned(device: Device) -> None:
@@ -59,15 +84,21 @@ def fast_paths(capabilities: Capabilities, dtype: DType) -> tuple[str, ...]:
     multiplying = sorted((each for each in capabilities.instructions if each.endswith(f".{dtype}")), reverse=True)
     moving = sorted(capabilities.instructions & _MOVING_DATA) if multiplying else []
     compensation = [COMPENSATION] * (capabilities.compensates and dtype is float32)
-    return (*[TUNED_SCHEDULES] * _is_tuned(capabilities), *compensation, *multiplying, *moving)
+    spare = [TENSOR_COPIES] * (TENSOR_COPIES in capabilities.instructions)
+    spare += [LARGE_LOCAL_MEMORY] * bool(capabilities.large_local_bytes)
+    return (*[TUNED_SCHEDULES] * _is_tuned(capabilities), *spare, *compensation, *multiplying, *moving)
 
 
 def _proofs(capabilities: Capabilities) -> dict[str, KnownAnswer]:
     """Instructions that only move data are proven with the products that use them."""
-    names = sorted(capabilities.instructions - _MOVING_DATA)
+    names = sorted(capabilities.instructions - _MOVING_DATA - _SPARE_PATHS)
     answers = {name: KnownAnswer(partial(_prove_instruction, instruction=name), (name,)) for name in names}
     if capabilities.compensates:
-        answers[COMPENSATION] = KnownAnswer(known_answer.compensation, (COMPENSATION,))
+        answers[COMPENSATION] = KnownAnswer(partial(known_answer.compensation, without=_SPARE_PATHS), (COMPENSATION,))
+    if TENSOR_COPIES in capabilities.instructions:
+        answers[TENSOR_COPIES] = KnownAnswer(_prove_tensor_copies, (TENSOR_COPIES,))
+    if capabilities.large_local_bytes:
+        answers[LARGE_LOCAL_MEMORY] = KnownAnswer(_prove_large_local_memory, (LARGE_LOCAL_MEMORY,))
     return answers
 
 
@@ -92,7 +123,7 @@ def _small_matrices(capabilities: Capabilities) -> dict[str, KnownAnswer]:
 
 
 def _known_answers(capabilities: Capabilities) -> dict[str, KnownAnswer]:
-    answers = _proofs(capabilities)
+    answers = _proofs(capabilities) | (_PIECES if capabilities.compensates else {})
     if _is_tuned(capabilities):
         answers[TUNED_SCHEDULES] = KnownAnswer(_prove_tuned, (TUNED_SCHEDULES,))
     # Large sizes reach a GPU's largest tiles. A profile has other tiles, and would take minutes.
@@ -112,6 +143,11 @@ def _first_use(capabilities: Capabilities, call: KernelCall) -> Answers:
     """The answer that is most like the call. It is smaller than the doctor's, since a first step waits for it."""
     if call.function in (matvec.dot_lines, matvec.sum_lines):
         return _matrix_vector(capabilities)
+    if call.function in (splitting.measure_chunks, splitting.split_strips):
+        return _PIECES
+    if call.function is persistent_matmul:
+        # It was proven before it was chosen.
+        return {}
     dtype = call.buffers[0].dtype if call.function is matmul else float32
     if isinstance(schedule := call.arguments[0], FewVectorsSchedule):
         return _matrix_vector(capabilities) if schedule.vectors == 1 else _few_rows(dtype, capabilities)
@@ -129,9 +165,13 @@ def _first_use(capabilities: Capabilities, call: KernelCall) -> Answers:
 def race(device: Device, dtype: DType, candidate: str, example: Example) -> float:
     capabilities, shape = device.capabilities, example.shape
     schedule = space.TABLE.candidates(dtype, capabilities)[candidate]
-    for_thin = thin.choose(shape, dtype, (not example.transposed[0], not example.transposed[1]), capabilities)
+    usual: Choice | None
+    if dtype is float32_pieces:
+        usual = float32_settings.default(shape, capabilities)
+    else:
+        usual = thin.choose(shape, dtype, (not example.transposed[0], not example.transposed[1]), capabilities)
     choices = (
-        for_thin or choice.default(shape, dtype, capabilities),
+        usual or choice.default(shape, dtype, capabilities),
         (schedule, choice.blocks_for(schedule, shape, capabilities)),
     )
     if choices[0] == choices[1]:

@@ -16,6 +16,8 @@ from anygpu.compiler.steps import LaterStores, Producer
 from anygpu.families.matmul.compensated import Way, compensated_matmul
 from anygpu.families.matmul.kernel import BlockSizes, Output, Shape, matmul
 from anygpu.families.matmul.operands import Attempt, Axes, Operand
+from anygpu.families.matmul.persistent import Tour, persistent_matmul
+from anygpu.families.matmul.schedules.persistent import Persistent
 from anygpu.families.matmul.views import Traversal, axis_of
 from anygpu.lang.arguments import TALLY, Buffer
 from anygpu.lang.capabilities import Capabilities
@@ -53,6 +55,12 @@ class _Stores(NamedTuple):
         return finish
 
 
+def _is_unaligned(step: Product, along: Var, width: int) -> bool:
+    address = step.store.address
+    steps = (factor for term, factor in address.terms if term is not along)
+    return math.gcd(address.constant, *steps) % width > 0
+
+
 def _way(
     step: Product, following: LaterStores, kept: Container[Storage], attempt: Attempt, a: View, b: View, on_gpu: bool
 ) -> Way:
@@ -63,6 +71,9 @@ def _way(
     batch, rows, columns = (coalesce(group, flattener.forms) for group in step.axes[:3])
     width = VECTOR_BYTES // step.store.storage.dtype.size if on_gpu else 1
     if len(columns) > 1 and columns[-1][1] % width:
+        width = 1
+    if isinstance(attempt.schedule, Persistent) and _is_unaligned(step, columns[-1][0], width):
+        # Such a vector is stored by elements, and lanes that take one each fill whole sectors of memory.
         width = 1
     dtype = index_type(flattener.largest_index())
     loops = [step.split, *(variable for variable, _ in batch + rows + columns)]
@@ -110,11 +121,16 @@ class Product(Producer):
         def views(a: Operand, b: Operand) -> tuple[View, View]:
             return Traversal(a, axes, axes.rows).view(on_gpu), Traversal(b, axes, axes.columns).view(on_gpu)
 
-        ways = tuple(
-            _way(self, epilogue, kept, attempt, *views(attempt.a, attempt.b), on_gpu) for attempt in self.attempts
-        )
+        attempts, blocks = self.attempts, self.blocks
+        if epilogue and (choice := attempts[0].if_fused):
+            attempts, blocks = (attempts[0]._replace(schedule=choice[0]),), choice[1]
+        ways = tuple(_way(self, epilogue, kept, each, *views(each.a, each.b), on_gpu) for each in attempts)
         schedule, a, b, output, _ = ways[0]
-        grid, size = schedule.grid(shape, self.blocks), (self.blocks.groups(shape), schedule.group_size)
+        grid, size = schedule.grid(shape, blocks), (blocks.groups(shape), schedule.group_size)
+        tally = Buffer(TALLY, uint32, "tally") if len(ways) > 1 else None
+        if isinstance(schedule, Persistent):
+            tour, groups = Tour.of(blocks.groups(shape), capabilities.compute_units)
+            return KernelCall(persistent_matmul, (grid, tour, ways, tally), groups, schedule.group_size)
         if len(ways) == 1:
             return KernelCall(matmul, (schedule, grid, a, b, output), *size)
-        return KernelCall(compensated_matmul, (grid, ways, Buffer(TALLY, uint32, "tally")), *size)
+        return KernelCall(compensated_matmul, (grid, ways, tally), *size)

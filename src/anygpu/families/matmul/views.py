@@ -51,6 +51,14 @@ class Traversal:
         common = gcd(address.constant, storage.alignment // storage.dtype.size, *steps)
         return common * storage.dtype.size % VECTOR_BYTES == 0
 
+    @property
+    def is_plain_matrix(self) -> bool:
+        """Whether it is in whole vectors, with no bounds, and one stride for its lines and one for its batch."""
+        if self._bounds or len(self._fast) + len(self._slow) + len(self._batch) > 3:
+            return False
+        line, batch = (self._operand.address.coefficient(loops[0][0]) for loops in (self._slow, self._batch))
+        return line > 0 and batch >= 0 and self.in_whole_vectors
+
     def view(self, on_gpu: bool) -> View:
         storage, forms = self._operand.storage, self._forms
         types = [index_type(2 * storage.length), *(int32 for _ in self._bounds)]

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
+from anygpu.lang.atoms.nvidia_lanes import Lanes
 from anygpu.lang.control import Variable
 from anygpu.lang.dtypes import DType
 from anygpu.lang.layout import Digit, Layout
@@ -34,6 +35,8 @@ class Atom:
     issue: Issue
     #: Reads one lane's registers of an operand.
     load: Callable[[Tile, Layout], list[Value]] = Tile.load
+    #: Instructions for its results, if every chip that has it has those too.
+    lanes: Lanes | None = field(default=None, kw_only=True)
     #: For how many more turns of a stream a product may go on in the background.
     lag: ClassVar[int] = 0
 

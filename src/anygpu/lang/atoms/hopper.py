@@ -15,6 +15,7 @@ from typing import NoReturn, cast
 from anygpu.lang.atoms import hopper_twins
 from anygpu.lang.atoms.atom import Atom
 from anygpu.lang.atoms.nvidia import mma_m16n8k16
+from anygpu.lang.atoms.nvidia_lanes import Lanes
 from anygpu.lang.control import Variable, assembly, thread_id
 from anygpu.lang.dtypes import DType, bfloat16, uint16, uint32, uint64
 from anygpu.lang.layout import Digit, Layout
@@ -31,7 +32,8 @@ _PATTERN_BYTES = 1024
 _LONGEST_LINE = 64
 
 
-def _hidden(template: str, *inputs: Value, updated: Sequence[Variable] = ()) -> None:
+def hidden(template: str, *inputs: Value | Pointer, updated: Sequence[Variable] = ()) -> None:
+    """Instructions for sm_90a, on one line."""
     assembly(f"\n{HIDDEN}{template}\n", *inputs, updated=updated, touches_memory=True)
 
 
@@ -88,7 +90,7 @@ class SwizzledStaging(Staging):
 
 @dataclass(frozen=True)
 class WarpgroupAtom(Atom):
-    """64 x 64 x 16. Copies side by side become one wider instruction, so a grid has one team across."""
+    """64 x 64 x 16, or half as wide. Copies side by side become one wider instruction, so one team lies across."""
 
     element: DType = bfloat16
     emulated: bool = False
@@ -111,8 +113,8 @@ class WarpgroupAtom(Atom):
     def check(self, grid: Layout, depth: int) -> None:
         if depth not in (32, 64) or any(digit.columns and digit.extent > 1 for digit in grid.lanes):
             raise ValueError(f"{self.name} needs slices of 32 or 64, and one team across")
-        if self.c.repeated(grid).shape[1] not in (64, 128, 256):
-            raise ValueError(f"{self.name} needs 64, 128 or 256 columns")
+        if self.c.repeated(grid).shape[1] not in (32, 64, 128, 192, 256):
+            raise ValueError(f"{self.name} needs 32 columns, or a multiple of 64 up to 256")
 
     def multiply(self, a: Tile | Sequence[Value], b: Tile, sums: Sequence[Variable], *, accumulates: bool) -> None:
         """Start a product, within a `group`. Tiles come from this atom's `staging`; `a` may be four words instead."""
@@ -130,7 +132,7 @@ class WarpgroupAtom(Atom):
         instruction = f"wgmma.mma_async.sync.aligned.m64n{2 * count}k16.f32.{kind}.{kind}"
         flags = ", ".join(f"{flag:d}" for flag in transposed)
         operands = f"{{{', '.join(names[:count])}}}, {left}, {names[-1]}, keep, 1, 1, {flags}"
-        _hidden(
+        hidden(
             f"{{ .reg .pred keep; setp.ne.b32 keep, {accumulates:d}, 0; {instruction} {operands}; }}",
             *words,
             *descriptors,
@@ -139,7 +141,7 @@ class WarpgroupAtom(Atom):
 
     def _order(self, instruction: str, registers: Sequence[Variable] = ()) -> None:
         if not self.emulated:
-            _hidden(instruction, updated=registers)
+            hidden(instruction, updated=registers)
 
     @contextmanager
     def group(self, sums: Sequence[Variable]) -> Iterator[None]:
@@ -158,12 +160,12 @@ def _no_fragments(*operands: object) -> NoReturn:
 
 
 @functools.cache
-def wgmma(dtype: DType, emulated: bool) -> WarpgroupAtom:
-    operand = Layout((Digit(128),), (Digit(64, rows=1), Digit(16, columns=1)))
+def wgmma(dtype: DType, emulated: bool, columns: int = 64) -> WarpgroupAtom:
+    a, b = (Layout((Digit(128),), (Digit(lines, rows=1), Digit(16, columns=1))) for lines in (64, columns))
     lanes = Digit(4, columns=2), Digit(8, rows=1), Digit(4, rows=16)
-    sums = Layout(lanes, (Digit(2, columns=1), Digit(2, rows=8), Digit(8, columns=8)))
+    sums = Layout(lanes, (Digit(2, columns=1), Digit(2, rows=8), Digit(columns // 8, columns=8)))
     return WarpgroupAtom(
-        f"wgmma.{dtype}", uint16, operand, operand, sums, _no_fragments, _no_fragments, dtype, emulated
+        f"wgmma.{dtype}", uint16, a, b, sums, _no_fragments, _no_fragments, dtype, emulated, lanes=Lanes(emulated)
     )
 
 

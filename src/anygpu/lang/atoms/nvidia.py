@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from anygpu.lang.atoms import nvidia_twins
 from anygpu.lang.atoms.atom import Atom
+from anygpu.lang.atoms.nvidia_lanes import Lanes
 from anygpu.lang.control import Variable, assembly, thread_id
 from anygpu.lang.dtypes import DType, bfloat16, float16, float32, tfloat32, uint16, uint32
 from anygpu.lang.layout import Digit, Layout
@@ -22,7 +23,7 @@ _PAIR = Digit(2, columns=1)
 _DOWN, _ACROSS = Digit(2, rows=8), Digit(2, columns=8)
 
 
-def _shared_address(pointer: Pointer) -> Value:
+def shared_address(pointer: Pointer) -> Value:
     """A pointer into local memory is already an offset into PTX's shared space."""
     return let(uint32, 1, "address", pointer)
 
@@ -34,7 +35,7 @@ def _registers(first: int, count: int) -> str:
 def _ldmatrix(row: Pointer, transposed: bool, count: int = 4) -> list[Value]:
     instruction = f"ldmatrix.sync.aligned.m8n8.x{count}{'.trans' * transposed}.shared.b16"
     template = f"{instruction} {_registers(0, count)}, [%{count}];"
-    return assembly(template, _shared_address(row), results=[uint32] * count, touches_memory=True)
+    return assembly(template, shared_address(row), results=[uint32] * count, touches_memory=True)
 
 
 def _load_blocks(ldmatrix: Callable[[Pointer, bool, int], list[Value]], tile: Tile, layout: Layout) -> list[Value]:
@@ -79,6 +80,7 @@ def _mma_m16n8(depth: int, dtype: DType, emulated: bool) -> Atom:
         c=Layout(_BLOCK_LANES, (_PAIR, _DOWN)),
         issue=functools.partial(nvidia_twins.mma_m16n8, dtype) if emulated else functools.partial(_mma, shape, dtype),
         load=functools.partial(_load_blocks, nvidia_twins.ldmatrix if emulated else _ldmatrix),
+        lanes=Lanes(emulated) if depth == 16 else None,
     )
 
 
@@ -127,14 +129,16 @@ class AsyncCopy(NamedTuple):
     """`cp.async`: 16 bytes from global to local memory, past the registers. Its twin copies at once."""
 
     emulated: bool
+    #: Whether the first-level cache keeps what passes, for operands that a workgroup reads several times.
+    cached: bool = False
 
     def start(self, destination: Pointer, source: Pointer, valid: Value) -> None:
         """Zeros arrive unless `valid`."""
         if self.emulated:
             destination.view(uint32).store(0, source.view(uint32).load(0, 4, aligned=True, valid=valid), aligned=True)
         else:
-            template = "cp.async.cg.shared.global [%0], [%1], 16, %2;"
-            assembly(template, _shared_address(destination), source, where(valid, 16, 0), touches_memory=True)
+            template = f"cp.async.{'ca' if self.cached else 'cg'}.shared.global [%0], [%1], 16, %2;"
+            assembly(template, shared_address(destination), source, where(valid, 16, 0), touches_memory=True)
 
     def commit(self) -> None:
         """Close the group of copies started since the last commit."""

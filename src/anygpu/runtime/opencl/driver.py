@@ -10,6 +10,7 @@ import pyopencl as cl
 from pyopencl._cl import _Program
 
 from anygpu.lang.atoms.hopper import HIDDEN
+from anygpu.lang.atoms.hopper_copies import REGISTERS_AT_START
 from anygpu.lang.dialects.opencl import OpenCL
 from anygpu.lang.dialects.printer import Printer
 from anygpu.runtime.description import Description
@@ -28,6 +29,12 @@ _WAITS = frozenset({"clFinish", "clFlush", "clWaitForEvents"})
 
 def reveal_hopper_instructions(ptx: bytes) -> bytes:
     """Uncomments them in NVIDIA's binary, which is PTX text, and writes in a target that no build option selects."""
+    if b"tensormap" in ptx:
+        ptx = re.sub(rb"\.version 8\.[012]\b", b".version 8.3", ptx)
+        # Warps can trade registers only if their kernel's heading says how many they start with.
+        heading = f"\n.maxnreg {REGISTERS_AT_START}\n{{".encode()
+        kernels = ptx.split(b".entry ")
+        ptx = b".entry ".join(each.replace(b"\n{", heading, 1) if b"setmaxnreg." in each else each for each in kernels)
     return re.sub(rb"\.target sm_90\b", b".target sm_90a", ptx).replace(HIDDEN.encode(), b"")
 
 

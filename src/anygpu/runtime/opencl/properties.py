@@ -16,6 +16,7 @@ from anygpu.runtime.instructions import (
     intel_instructions,
     matrix_speedup,
     nvidia_instructions,
+    nvidia_large_local_bytes,
     nvidia_local_bytes,
 )
 from anygpu.runtime.opencl import intel, pocl
@@ -99,6 +100,7 @@ def _capabilities(device: cl.Device, kind: Kind) -> Capabilities:
     extensions = device.extensions.split()
     instructions, chip = builtin_instructions(device), device.name.partition(":")[0]
     local_bytes, memory_bytes = device.local_mem_size, _memory_bytes(device, kind)
+    large_local_bytes = 0
     is_apples = kind != "CPU" and chip.startswith("Apple")
     # Only NVIDIA's driver tells whether a GPU drives a display. AMD's chips with MFMA have no output for one.
     has_watchdog = kind != "CPU" and not any(name.startswith("mfma") for name in instructions)
@@ -108,6 +110,7 @@ def _capabilities(device: cl.Device, kind: Kind) -> Capabilities:
         instructions = nvidia_instructions(generation, device.name)
         chip = "sm_{}{}".format(*generation)
         local_bytes = nvidia_local_bytes(generation) if generation >= (7, 0) else local_bytes
+        large_local_bytes = nvidia_large_local_bytes(generation)
     through_spirv = device.platform.name.strip() in _ON_MESAS_FRONT_END
     # Worker threads get 2 MB of stack or more on Linux, and as little as 512 KB elsewhere. Mesa's llvmpipe keeps
     # eight copies of each array on a stack of 8 MB.
@@ -120,6 +123,7 @@ def _capabilities(device: cl.Device, kind: Kind) -> Capabilities:
         # Some Mali drivers allow less along one dimension than in all.
         group_size=min(device.max_work_group_size, device.max_work_item_sizes[0]),
         local_bytes=local_bytes,
+        large_local_bytes=large_local_bytes,
         private_bytes=stack_bytes if kind == "CPU" else Capabilities.private_bytes,
         argument_bytes=device.max_parameter_size,
         most_buffers=_APPLE_BUFFERS if is_apples else None,

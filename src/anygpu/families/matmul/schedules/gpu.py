@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -23,7 +25,7 @@ from anygpu.lang.streams.staged import (
     asynchronous_stream,
     buffered_stream,
 )
-from anygpu.lang.tile import RegisterTile, Tile
+from anygpu.lang.tile import OverlappedTile, RegisterTile, Tile
 from anygpu.lang.values import Int, Value, minimum, where
 from anygpu.lang.view import View
 
@@ -58,8 +60,7 @@ class GpuSchedule:
     def group_size(self) -> int:
         return self.atom.c.lane_count * self.copies.lane_count
 
-    @staticmethod
-    def splitter() -> Split | None:
+    def splitter(self) -> Split | None:
         """What makes the pieces, if the operands are not split already."""
         return None
 
@@ -97,6 +98,13 @@ class GpuSchedule:
         return buffered_stream(*slices, lag=lag)
 
 
+class Overlapped(GpuSchedule):
+    """For blocks so large that a compute unit has no other workgroup to run while this one is at its barrier."""
+
+    def registers(self, dtype: DType) -> RegisterTile:
+        return OverlappedTile(self.atom, self.copies, dtype, None)
+
+
 class RegisterSums:
     def __init__(self, schedule: GpuSchedule, block: OutputBlock, dtype: DType) -> None:
         self._schedule, self._block, self._dtype = schedule, block, dtype
@@ -106,7 +114,7 @@ class RegisterSums:
         self._sums.add_product(a, b)
         self._sums.wait(1)
 
-    def _finish(self) -> list[RegisterTile]:
+    def finish(self) -> list[RegisterTile]:
         """The sums, and any evidence for the epilogue's check."""
         self._sums.wait()
         return [self._sums]
@@ -117,7 +125,7 @@ class RegisterSums:
         Stores then coalesce whatever the atom's layout, and the epilogue is not compiled for each register.
         """
         schedule, block, (rows, columns) = self._schedule, self._block, self._schedule.shape
-        tiles = self._finish()
+        tiles = self.finish()
         if schedule.atom.lag:
             # Another team's last product may still be reading the memory that is reused here.
             barrier()
@@ -147,23 +155,39 @@ class RegisterSums:
         together: int,
         failed: Variable,
     ) -> None:
-        """A compiler must keep a load behind an earlier store, so the loads of several cells come first here."""
         block, width, columns = self._block, output.width, self._schedule.shape[1]
         turn = self._schedule.group_size * width
         together = math.gcd(together, band * columns // turn) if turn % columns == band * columns % turn == 0 else 1
+
+        def sums_at(line: Value, cell: Value) -> list[Value]:
+            return [plane.at(line, cell % columns).pointer.load(0, width, aligned=True) for plane in planes]
+
         for cell in loop(thread_id() * width, band * columns, together * turn, name="cell", unroll=1):
-            column, pending = block.columns.start + cell % columns, []
-            is_inside = column < block.columns.stop
-            # Cells beyond the edge load what one inside does.
-            column = where(is_inside, column, block.columns.start)
-            for line in (cell // columns + number * turn // columns for number in range(together)):
-                row = block.rows.start + first_row + line
-                digits = output.digits(block, minimum(row, block.rows.stop - 1), column)
-                finish = output.epilogue(digits, width, block.columns.stop - column)
-                sums = [plane.at(line, cell % columns).pointer.load(0, width, aligned=True) for plane in planes]
-                pending.append((row, finish, sums))
-            for row, finish, sums in pending:
-                with when(is_inside & (row < block.rows.stop)):
-                    if mend:
-                        sums[0] = mend(row, column, block.columns.stop - column, sums[0])
-                    failed.set(failed.get() | finish(sums))
+            lines = (cell // columns + number * turn // columns for number in range(together))
+            cells = ((block.rows.start + first_row + line, functools.partial(sums_at, line, cell)) for line in lines)
+            finish_cells(output, block, block.columns.start + cell % columns, cells, mend, failed)
+
+
+def finish_cells(
+    output: Output,
+    block: OutputBlock,
+    column: Value,
+    cells: Iterable[tuple[Value, Callable[[], list[Value]]]],
+    mend: Mend | None,
+    failed: Variable,
+) -> None:
+    """Runs the epilogue on cells of one column, each given as its row and what fetches its sums.
+
+    A compiler must keep a load behind an earlier store, so the loads of all cells come first.
+    """
+    is_inside, pending = column < block.columns.stop, []
+    # Cells beyond the edge load what one inside does.
+    column = where(is_inside, column, block.columns.start)
+    for row, fetch in cells:
+        digits = output.digits(block, minimum(row, block.rows.stop - 1), column)
+        pending.append((row, output.epilogue(digits, output.width, block.columns.stop - column), fetch()))
+    for row, finish, sums in pending:
+        with when(is_inside & (row < block.rows.stop)):
+            if mend:
+                sums[0] = mend(row, column, block.columns.stop - column, sums[0])
+            failed.set(failed.get() | finish(sums))

@@ -9,10 +9,12 @@ from typing import cast
 from anygpu.compiler.index import ceil_div
 from anygpu.families.matmul.kernel import BlockSizes, ProductSchedule, Shape
 from anygpu.families.matmul.schedules.cpu import CpuSchedule
-from anygpu.families.matmul.schedules.gpu import GpuSchedule
+from anygpu.families.matmul.schedules.gpu import GpuSchedule, Overlapped
+from anygpu.families.matmul.schedules.persistent import Persistent
+from anygpu.families.matmul.settings import persistent
 from anygpu.families.matmul.settings.shape_classes import shape_class
 from anygpu.families.matmul.settings.space import TABLE
-from anygpu.families.matmul.settings.tilings import cpu_schedule, fits, served_as, unit_for
+from anygpu.families.matmul.settings.tilings import cpu_schedule, fits, is_narrow, narrow_unit, served_as, unit_for
 from anygpu.lang.capabilities import Capabilities
 from anygpu.lang.dtypes import DType
 
@@ -40,9 +42,37 @@ def tuned(shape: Shape, dtype: DType, capabilities: Capabilities) -> ProductSche
 
 def default(shape: Shape, dtype: DType, capabilities: Capabilities) -> tuple[ProductSchedule, BlockSizes]:
     if capabilities.parallel_groups:
-        return best_fitting(gpu_schedules(dtype, capabilities), shape, capabilities)
+        if found := best_persistent(persistent.schedules(dtype, capabilities), shape, capabilities):
+            return _in_turn(shape, dtype, capabilities, fused=False) or found
+        narrow = narrow_unit(dtype, capabilities) if is_narrow(shape, capabilities) else None
+        schedules = [narrow.schedule(narrow.tiers[0][0])] if narrow else gpu_schedules(dtype, capabilities)
+        return best_fitting(schedules, shape, capabilities)
     schedule = cpu_schedule(dtype, capabilities)
     return schedule, _cpu_blocks(schedule, shape, capabilities)
+
+
+def best_persistent(
+    schedules: Sequence[Persistent], shape: Shape, capabilities: Capabilities
+) -> tuple[GpuSchedule, BlockSizes] | None:
+    """None where a workgroup for each block should be faster."""
+    if not schedules:
+        return None
+    schedule, blocks = best_fitting([each for each in schedules if each.crews == 1] or schedules, shape, capabilities)
+    return (schedule, blocks) if persistent.repays(schedule, shape, blocks, capabilities) else None
+
+
+def _in_turn(
+    shape: Shape, dtype: DType, capabilities: Capabilities, *, fused: bool
+) -> tuple[ProductSchedule, BlockSizes] | None:
+    schedule = persistent.in_turn(shape, dtype, capabilities, fused=fused)
+    return (schedule, BlockSizes(*schedule.shape, shape.depth)) if schedule else None
+
+
+def if_fused(
+    chosen: ProductSchedule, shape: Shape, dtype: DType, capabilities: Capabilities
+) -> tuple[ProductSchedule, BlockSizes] | None:
+    """What is better than the `chosen` schedule under a long epilogue, if anything is."""
+    return _in_turn(shape, dtype, capabilities, fused=True) if isinstance(chosen, Persistent) else None
 
 
 def blocks_for(schedule: ProductSchedule, shape: Shape, capabilities: Capabilities) -> BlockSizes:
@@ -86,7 +116,8 @@ def gpu_schedules(dtype: DType, capabilities: Capabilities) -> list[GpuSchedule]
     The self-test proves the instructions that these need.
     """
     unit = unit_for(dtype, capabilities)
-    fitting = ([each for each in map(unit.schedule, tier) if fits(each, capabilities)] for tier in unit.tiers)
+    tiers = [unit.schedule(each, Overlapped) for each in unit.overlapped], *(map(unit.schedule, t) for t in unit.tiers)
+    fitting = ([each for each in tier if fits(each, capabilities)] for tier in tiers)
     return [tier[0] for tier in fitting if tier]
 
 
@@ -98,17 +129,22 @@ def best_fitting(
     most_splits = shape.depth // _SHORTEST_SPLIT if shape.depth >= 2 * _SHORTEST_SPLIT else 1
     # Loading and writing weigh more beside matrix units than beside FMA.
     weight = 1 if schedules[0].atom.depth == 1 else 4 // schedules[0].planes
+    # A persistent product is faster, and adding its partial sums is not.
+    per_sum = 64 * weight * (5 if isinstance(schedules[0], Persistent) else 1)
 
     def cost(option: tuple[GpuSchedule, BlockSizes]) -> float:
         blocks = option[1]
         area, splits = blocks.rows * blocks.columns, blocks.splits(shape)
         block = (area + 16 * weight * (blocks.rows + blocks.columns)) * (blocks.depth + 32 * weight)
-        adding = 64 * weight * splits * math.prod(shape[:3]) / units + weight * (1 << 21) if splits > 1 else 0
+        adding = per_sum * splits * math.prod(shape[:3]) / units + weight * (1 << 21) if splits > 1 else 0
         return ceil_div(blocks.groups(shape), units) * block + adding
 
     options = []
     for schedule in schedules:
         whole = BlockSizes(*schedule.shape, shape.depth)
-        counts = {1, *(min(most_splits, waves * units // whole.groups(shape)) for waves in (1, 2, 3, 4))} - {0}
+        # A lone warpgroup leaves its unit idle at every wait, which a second one fills if the sum is long enough.
+        is_lone = schedule.atom.lag and schedule.group_size == schedule.atom.c.lane_count
+        fewest = 2 if is_lone and whole.groups(shape) * shape.depth >= 16 * _SHORTEST_SPLIT * units else 1
+        counts = {1, *(min(most_splits, waves * units // whole.groups(shape)) for waves in range(fewest, 5))} - {0}
         options += [(schedule, whole._replace(depth=_share(shape.depth, n, schedule.depth))) for n in sorted(counts)]
     return min(options, key=cost)

@@ -8,11 +8,14 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import astuple
 
+from anygpu.families.matmul.compensated import TwoPieces
 from anygpu.families.matmul.kernel import ProductSchedule
 from anygpu.families.matmul.schedules.cpu import CpuSchedule
-from anygpu.families.matmul.settings.tilings import Tiling, cpu_schedule, fits, unit_for
+from anygpu.families.matmul.schedules.gpu import GpuSchedule, Overlapped
+from anygpu.families.matmul.settings import persistent
+from anygpu.families.matmul.settings.tilings import Tiling, Unit, cpu_schedule, fits, matrix_unit, unit_for
 from anygpu.lang.capabilities import Capabilities
-from anygpu.lang.dtypes import DType, bfloat16, float16, float32, float64, tfloat32
+from anygpu.lang.dtypes import DType, bfloat16, float16, float32, float32_pieces, float64, tfloat32
 from anygpu.lang.streams.packed import padded_pitch
 from anygpu.tuning.results import Table
 
@@ -34,12 +37,29 @@ def _halved_and_doubled(number: int) -> list[int]:
 
 def _staged(dtype: DType, capabilities: Capabilities) -> Iterator[tuple[str, ProductSchedule]]:
     """The default tilings, and those up to two doublings or halvings away."""
-    if not capabilities.parallel_groups:
+    in_pieces = dtype is float32_pieces
+    unit = matrix_unit(float16, capabilities) if in_pieces else unit_for(dtype, capabilities)
+    if not (capabilities.parallel_groups and unit):
         return
-    unit = unit_for(dtype, capabilities)
+    if in_pieces:
+        yield from _near(unit, unit.in_pieces, TwoPieces, capabilities)
+        return
+    plain = list(_near(unit, list(itertools.chain(*unit.tiers)), GpuSchedule, capabilities))
+    larger = _near(unit, [*unit.overlapped, *unit.tiers[0]] if unit.overlapped else [], Overlapped, capabilities)
+    overlapped = [(f"{name} overlapped", schedule) for name, schedule in larger]
+    yield from filter(None, itertools.chain(*itertools.zip_longest(plain, overlapped)))
+
+
+def _near(
+    unit: Unit, defaults: Sequence[Tiling], kind: type[GpuSchedule], capabilities: Capabilities
+) -> Iterator[tuple[str, ProductSchedule]]:
+    in_pieces = kind is TwoPieces
     distances: dict[Tiling, float] = {}
-    for default in itertools.chain(*unit.tiers):
-        options = [*map(_halved_and_doubled, _flat(default)[:-1]), (2, 3, 4) if unit.copy else (2,)]
+    for default in defaults:
+        options = [*map(_halved_and_doubled, _flat(default)[:-2])]
+        # The bound of float32 in pieces holds for their depth alone.
+        options += [[default.depth] if in_pieces else _halved_and_doubled(default.depth)]
+        options += [sorted({2, 3, 4, default.stages}) if unit.copy else [2]]
         for settings in itertools.product(*options):
             if (distance := _distance(settings, _flat(default))) <= 2:
                 down, across, rows, columns, depth, stages = settings
@@ -47,12 +67,20 @@ def _staged(dtype: DType, capabilities: Capabilities) -> Iterator[tuple[str, Pro
                 distances[tiling] = min(distance, distances.get(tiling, distance))
     for tiling in sorted(distances, key=distances.__getitem__):
         try:
-            schedule = unit.schedule(tiling)
+            schedule = unit.schedule(tiling, kind)
         except ValueError:
             continue
         sums_in_a_lane = math.prod(schedule.shape) // schedule.group_size
-        if fits(schedule, capabilities) and sums_in_a_lane <= 128 and schedule.group_size >= 64:
+        # Pieces keep three sets of sums, and leave some blocks to FMA, which needs four sums in a lane.
+        has_room = 4 <= sums_in_a_lane <= 64 if in_pieces else sums_in_a_lane <= 128
+        if fits(schedule, capabilities) and has_room and schedule.group_size >= 64:
             yield "{} teams={}x{} repeats={}x{} depth={} stages={}".format(unit.atom.name, *_flat(tiling)), schedule
+
+
+def _persistent(dtype: DType, capabilities: Capabilities) -> Iterator[tuple[str, ProductSchedule]]:
+    found = persistent.in_pieces(capabilities) if dtype is float32_pieces else persistent.schedules(dtype, capabilities)
+    for each in found:
+        yield "persistent crews={} block={}x{} stages={}".format(each.crews, *each.shape, each.stages), each
 
 
 def _private_elements(schedule: CpuSchedule) -> int:
@@ -86,12 +114,14 @@ def _packed(dtype: DType, capabilities: Capabilities) -> Iterator[tuple[str, Pro
 
 
 #: Searched in this order.
-KINDS: list[Kind] = [_staged, _packed]
+KINDS: list[Kind] = [_persistent, _staged, _packed]
 
 
 @functools.cache
 def candidates(dtype: DType, capabilities: Capabilities) -> dict[str, ProductSchedule]:
+    if dtype is float32_pieces and not capabilities.compensates:
+        return {}
     return {name: schedule for kind in KINDS for name, schedule in kind(dtype, capabilities)}
 
 
-TABLE = Table("matmul", (float32, float16, bfloat16, tfloat32, float64), candidates)
+TABLE = Table("matmul", (float32, float32_pieces, float16, bfloat16, tfloat32, float64), candidates)

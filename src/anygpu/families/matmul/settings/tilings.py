@@ -7,12 +7,13 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+from anygpu.families.matmul.kernel import Shape
 from anygpu.families.matmul.schedules.cpu import CpuSchedule
 from anygpu.families.matmul.schedules.gpu import GpuSchedule
 from anygpu.lang.atoms import amd, hopper, intel, nvidia
 from anygpu.lang.atoms.atom import Atom, fma
 from anygpu.lang.capabilities import Capabilities
-from anygpu.lang.dtypes import DType, bfloat16, float16, float32, tfloat32
+from anygpu.lang.dtypes import DType, bfloat16, float16, float32, float32_pieces, tfloat32
 from anygpu.lang.layout import Digit, Layout
 
 
@@ -57,16 +58,18 @@ class Unit(NamedTuple):
     tiers: Tiers
     copy: nvidia.AsyncCopy | None = None
     in_pieces: Sequence[Tiling] = ()
+    overlapped: Sequence[Tiling] = ()
 
-    def schedule(self, tiling: Tiling) -> GpuSchedule:
+    def schedule(self, tiling: Tiling, kind: type[GpuSchedule] = GpuSchedule) -> GpuSchedule:
         grid = copies(tiling.teams, tiling.repeats, self.atom.c.lane_count)
-        return GpuSchedule(self.atom, grid, tiling.depth, tiling.stages, self.copy)
+        return kind(self.atom, grid, tiling.depth, tiling.stages, self.copy)
 
     def within(self, group_size: int) -> Unit:
         """With no tiling of more work-items than this, which must be enough for one team."""
         most_teams = group_size // self.atom.c.lane_count
         *tiers, in_pieces = ([each.within(most_teams) for each in tier] for tier in (*self.tiers, self.in_pieces))
-        return self._replace(tiers=tiers, in_pieces=in_pieces)
+        overlapped = [each for each in self.overlapped if each.within(most_teams) == each]
+        return self._replace(tiers=tiers, in_pieces=in_pieces, overlapped=overlapped)
 
 
 class _Instruction(NamedTuple):
@@ -78,6 +81,8 @@ class _Instruction(NamedTuple):
     asynchronous: bool = False
     #: For float32 in pieces: tilings that leave registers for three sets of sums, from the largest block down.
     in_pieces: Sequence[Tiling] = ()
+    #: A tier before all others, of `Overlapped` schedules. They need `cp.async`.
+    overlapped: Sequence[Tiling] = ()
     #: Whether its blocks leave no registers for operands that arrive element by element.
     needs_whole_vectors: bool = False
     #: The tilings of its twin, for whole numbers and for pieces, if it does not allow the usual tiny one.
@@ -85,6 +90,7 @@ class _Instruction(NamedTuple):
 
 
 _HALVES = float16, bfloat16
+_NARROW = 32
 _PLAIN = [[Tiling((16, 16), (2, 2), 16), Tiling((16, 16), (2, 2), 8)], [Tiling((16, 16), (1, 1), 16)]]
 #: 128 sums a work-item, as many as 255 registers hold, read local memory a quarter less.
 _PLAIN_FLOAT32 = [[Tiling((8, 16), (4, 2), 16), *_PLAIN[0]], _PLAIN[1]]
@@ -121,6 +127,7 @@ _INSTRUCTIONS = [
         ],
         asynchronous=True,
         in_pieces=[Tiling((4, 2), (2, 8), 32, 3), Tiling((2, 2), (2, 4), 32, 2)],
+        overlapped=[Tiling((2, 4), (4, 8), 64, 3), Tiling((2, 4), (4, 8), 32, 3)],
     ),
     _Instruction(
         nvidia.mma_m16n8k8,
@@ -158,19 +165,39 @@ def matrix_unit(dtype: DType, capabilities: Capabilities) -> Unit | None:
                 tiny = Tiling((2, 2), (1, 2), 2 * atom.depth, 3 if copy else 2)
                 whole, pieces = instruction.emulated or (tiny, tiny)
                 tiers, in_pieces = [[whole]], [pieces] if in_pieces else ()
-            return Unit(atom, tiers, copy, in_pieces).within(capabilities.group_size)
+            overlapped = instruction.overlapped if "cp.async" in capabilities.instructions and not emulated else ()
+            return Unit(atom, tiers, copy, in_pieces, overlapped).within(capabilities.group_size)
     return None
+
+
+def is_narrow(shape: Shape, capabilities: Capabilities) -> bool:
+    """Whether it has many rows and few columns, as a convolution with few channels has."""
+    return shape.columns <= _NARROW and shape.batch * shape.rows >= 256 * capabilities.compute_units
+
+
+def narrow_unit(dtype: DType, capabilities: Capabilities) -> Unit | None:
+    """For narrow products, which would leave `wgmma`'s usual 64 columns half empty.
+
+    Reading the rows then takes longer than multiplying them, so they pass through the cache, where windows overlap.
+    """
+    atom, emulated = hopper.wgmma(dtype, capabilities.emulated, _NARROW), capabilities.emulated
+    if atom.name not in capabilities.instructions or atom.c.lane_count > capabilities.group_size:
+        return None
+    whole, pieces = (Tiling((1, 1), (2, 1), depth, 4) for depth in (64, 32))
+    return Unit(atom, [[whole]], nvidia.AsyncCopy(emulated, cached=True), [pieces])
 
 
 def for_single_elements(capabilities: Capabilities) -> Capabilities:
     """Without the instructions whose operands must come in whole vectors."""
     needy = (each for each in _INSTRUCTIONS if each.needs_whole_vectors)
     names = {each.atom(dtype, capabilities.emulated).name for each in needy for dtype in each.dtypes}
-    return replace(capabilities, instructions=capabilities.instructions - names)
+    return replace(capabilities, instructions=capabilities.instructions - names - {"cp.async"})
 
 
 def served_as(dtype: DType, capabilities: Capabilities) -> DType:
     """`tfloat32` allows TF32 products of float32 operands. Where there are none, float32's schedules serve."""
+    if dtype is float32_pieces:
+        return dtype if capabilities.compensates else float32
     return float32 if dtype is tfloat32 and not matrix_unit(dtype, capabilities) else dtype
 
 
@@ -200,4 +227,6 @@ def cpu_schedule(dtype: DType, capabilities: Capabilities) -> CpuSchedule:
 
 
 def fits(schedule: GpuSchedule, capabilities: Capabilities) -> bool:
-    return schedule.local_bytes <= capabilities.local_bytes and schedule.group_size <= capabilities.group_size
+    """Only large workgroups may take all of a compute unit's local memory, since smaller ones must share the unit."""
+    room = max(capabilities.local_bytes, capabilities.large_local_bytes * (schedule.group_size >= 256))
+    return schedule.local_bytes <= room and schedule.group_size <= capabilities.group_size

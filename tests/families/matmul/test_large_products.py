@@ -1,0 +1,108 @@
+"""The schedules for large products on NVIDIA's chips: which product gets which, and their results when emulated."""
+
+from dataclasses import replace
+
+import offline
+import pytest
+import torch
+from matrix_units import emulating
+from offline import meta, nvidia
+from support import HOPPER
+
+from anygpu.families.matmul import known_answer, packing
+from anygpu.families.matmul.compensated import TwoPieces
+from anygpu.families.matmul.kernel import BlockSizes, Shape
+from anygpu.families.matmul.known_answer import KnownProduct
+from anygpu.families.matmul.schedules.gpu import Overlapped
+from anygpu.families.matmul.settings import persistent, space
+from anygpu.families.matmul.settings.float32 import around
+from anygpu.families.matmul.settings.tilings import Tiling, matrix_unit, narrow_unit
+from anygpu.lang.dtypes import bfloat16, float16, float32_pieces
+
+H200 = nvidia((9, 0))
+slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
+
+
+def launches(a, b, capabilities=H200):
+    return [call.name.removesuffix("_kernel") for call in offline.calls(capabilities, torch.ops.aten.mm.default, a, b)]
+
+
+def test_only_large_plain_matrices_get_tensor_copies():
+    large, small = (meta(side, side, dtype=torch.bfloat16) for side in (4096, 512))
+    repeated_row = meta(4096, dtype=torch.bfloat16).expand(4096, -1)
+    assert launches(large, large) == ["persistent_matmul"]
+    assert launches(small, small) == launches(repeated_row, large) == ["matmul"]
+    assert launches(large, large, replace(H200, has_watchdog=True)) == ["matmul"]
+
+
+@pytest.mark.parametrize("turned", [(False, False), (False, True), (True, False), (True, True)])
+@pytest.mark.parametrize("side", [1024, 4095])
+def test_one_launch_packs_both_operands(side, turned):
+    a, b = (meta(side, side).t() if way else meta(side, side) for way in turned)
+    assert launches(a, b) == ["split_strips", "persistent_matmul"]
+
+
+def test_a_long_sum_is_measured_in_chunks():
+    assert launches(meta(16384, 1536).t(), meta(16384, 384))[:2] == ["measure_chunks", "split_strips"]
+
+
+def test_the_tuner_has_pieces_only_where_they_are_used():
+    found = space.candidates(float32_pieces, H200)
+    assert {name.split()[0] for name in found} == {"persistent", "wgmma.float16"}
+    assert all(isinstance(schedule, TwoPieces) for schedule in found.values())
+    assert not space.candidates(float32_pieces, nvidia((8, 6)))
+
+
+@pytest.mark.parametrize("generation", [(8, 0), (9, 0)], ids=str)
+def test_every_candidate_in_pieces_can_leave_its_block_to_fma(generation):
+    capabilities = replace(nvidia(generation), large_local_bytes=163 << 10)
+    for schedule in space.candidates(float32_pieces, capabilities).values():
+        assert around(schedule, BlockSizes(*schedule.shape, 4096), capabilities).plain.shape == schedule.shape
+
+
+def computes(profile, dtype, schedule, shape, transposed, split_depth=None):
+    product = KnownProduct(emulating(profile), dtype, shape, transposed)
+    return product.is_computed_by(product.compile(schedule, BlockSizes(*schedule.shape, split_depth or shape.depth)))
+
+
+@pytest.mark.parametrize(
+    ("shape", "transposed", "split_depth"),
+    [
+        pytest.param(Shape(2, 136, 200, 200), (False, True), None, marks=slow),
+        pytest.param(Shape(1, 200, 136, 328), (True, False), 128, marks=exhaustive),
+        pytest.param(Shape(1, 130, 131, 64), (False, False), None, marks=exhaustive),
+    ],
+)
+def test_workgroups_that_stay_for_many_blocks(shape, transposed, split_depth):
+    (schedule,) = persistent.schedules(bfloat16, emulating("hopper").capabilities)
+    assert computes("hopper", bfloat16, schedule, shape, transposed, split_depth)
+
+
+@exhaustive
+@pytest.mark.parametrize("dtype", [float16, float32_pieces])
+def test_narrow_blocks(dtype):
+    unit = narrow_unit(float16, emulating("hopper").capabilities)
+    schedule = unit.schedule(unit.tiers[0][0]) if dtype is float16 else unit.schedule(unit.in_pieces[0], TwoPieces)
+    assert computes("hopper", dtype, schedule, Shape(1, 200, 24, 200), (False, True))
+
+
+@exhaustive
+def test_a_step_that_waits_across_the_barrier():
+    schedule = matrix_unit(bfloat16, emulating("ampere").capabilities).schedule(
+        Tiling((2, 2), (1, 2), 32, 3), Overlapped
+    )
+    assert computes("ampere", bfloat16, schedule, Shape(1, 40, 72, 88), (False, True))
+
+
+@slow
+def test_matrices_are_split_exactly():
+    assert known_answer.pieces(emulating("hopper")) is None
+
+
+@exhaustive
+def test_both_ways_to_pack_give_the_same_bits(monkeypatch):
+    a, b = torch.randn(73, 264).to(HOPPER), torch.randn(264, 80).to(HOPPER)
+    by_strips = (a @ b).cpu()
+    monkeypatch.setattr(packing, "_as_matrix", lambda *_: None)
+    # Another shape, since the first one's plan is kept.
+    assert torch.equal((a[:72] @ b).cpu(), by_strips[:72])
