@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -100,7 +100,7 @@ class Outline(NamedTuple):
     plan: TensorPlan
     traits: Traits
     #: Each late number's position among the values, with its limits.
-    limited: list[tuple[int, float, float, Callable[[float], bool]]]
+    limited: Sequence[tuple[int, float, float, Callable[[float], bool]]]
     build_result: Callable[[Any, Any, list[torch.Tensor]], Any] | None
     plain_results: list[Any]
 

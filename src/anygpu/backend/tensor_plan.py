@@ -146,7 +146,7 @@ def measures(
     scheduled: Sequence[Scheduled], external: Sequence[Storage], layouts: Iterable[Sequence[Sequence[int]]]
 ) -> tuple[list[Any], list[Any]]:
     """A plan's structure, and the numbers that `TensorPlan.resized` takes. `layouts` are its outputs'."""
-    lengths, structure, numbers = _lengths(scheduled), [], []
+    lengths, structure, numbers = _lengths(scheduled), list[Any](), list[Any]()
     positions = {memory: at for at, memory in enumerate(dict.fromkeys([*external, *lengths]))}
     for call, work in scheduled:
         structure.append((call.key, call.groups_may_wait, call.late, [*map(positions.get, storages_of(call))]))

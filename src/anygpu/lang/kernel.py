@@ -59,7 +59,7 @@ class KernelCall:
         """Equal for calls that share a program."""
         return self.function, self.group_size, self.safeguards, self._leaves.key
 
-    @property
+    @cached_property
     def buffers(self) -> list[Buffer]:
         return list(self._leaves.buffers)
 
@@ -73,7 +73,7 @@ class KernelCall:
         late = [parameter for parameter in widest_first if isinstance(parameter.bound, Late)]
         return late, [parameter for parameter in widest_first if not isinstance(parameter.bound, Late)]
 
-    @property
+    @cached_property
     def late(self) -> list[Late]:
         return [parameter.bound for parameter in self._fields[0] if isinstance(parameter.bound, Late)]
 

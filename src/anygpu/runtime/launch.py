@@ -74,7 +74,7 @@ class BoundCalls:
 
         #: Each call's launches: one, unless it is too long for a watchdog.
         self.parts = [[bound(call, work) for call, work in parts] for parts in split]
-        self.launches = [launch for parts in self.parts for launch in parts]
+        self.launches: list[Launch] = [launch for parts in self.parts for launch in parts]
         self.reports_faults = any(buffer.handle == FAULT for call in queued for buffer in call.buffers)
         #: Whether each keeps to one core of a CPU.
         self.is_brief = not device.capabilities.parallel_groups and all(call.groups == 1 for call in queued)

@@ -44,7 +44,8 @@ def _key(window: Sequence[Entry]) -> tuple[Any, ...]:
         pairs += step.without_numbers(values)
         results += values[step.results.start :: 2]
     offsets = pairs[1::2]
-    firsts = [*map({}.setdefault, pairs[::2], itertools.count())]
+    seen: dict[Any, int] = {}
+    firsts = [*map(seen.setdefault, pairs[::2], itertools.count())]
     return (*steps, *firsts, *map(operator.sub, offsets, map(offsets.__getitem__, firsts)), *map(_is_held, results))
 
 

@@ -30,7 +30,7 @@ _new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_cha
 )
 _from_dlpack = torch._C._from_dlpack
 _fill_record = _MANAGED_TENSOR.pack_into
-_NAME_ADDRESS = ctypes.cast(_CAPSULE_NAME, ctypes.c_void_p).value
+_NAME_ADDRESS = ctypes.cast(ctypes.c_char_p(_CAPSULE_NAME), ctypes.c_void_p).value
 _spare_records: list[tuple[Any, object, ctypes.c_void_p]] = []
 
 

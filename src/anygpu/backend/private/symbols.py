@@ -16,12 +16,12 @@ import torch
 
 from anygpu.lang.formulas import Formula, Tape, applied, combined
 
-_SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
+_SYMBOLIC: Any = torch.SymInt, torch.SymFloat, torch.SymBool
 #: Some meta kernels in C++, such as that of `expand`, refuse symbolic sizes. In this context Python's take their place.
 with_symbolic_kernels = torch._C._EnablePythonDispatcher
 
 
-def _operation(function: Callable[..., Any]) -> Callable[..., Any]:
+def _operation(function: Any) -> Callable[..., Any]:
     return lambda *nodes: _Node(function(*(node.number for node in nodes)))
 
 
@@ -105,11 +105,11 @@ class _Node:
 
 
 class _Integer(Formula, torch.SymInt):
-    node = property(_Node)  # type: ignore[assignment]
+    node = property(_Node)
 
 
 class _Real(Formula, torch.SymFloat):
-    node = property(_Node)  # type: ignore[assignment]
+    node = property(_Node)
 
 
 def as_formula(value: Any) -> Any:
@@ -145,10 +145,10 @@ class Sized(torch.Tensor):
         sized._offset = as_formula(tensor.storage_offset())
         return sized
 
-    def size(self, dim: int | None = None) -> Any:  # type: ignore[override]
+    def size(self, dim: int | None = None) -> Any:
         return self.shape if dim is None else self.shape[dim]
 
-    def stride(self, dim: int | None = None) -> Any:  # type: ignore[override]
+    def stride(self, dim: int | None = None) -> Any:
         return self._strides if dim is None else self._strides[dim]
 
     def storage_offset(self) -> int:
