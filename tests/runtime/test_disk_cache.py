@@ -1,4 +1,6 @@
 import json
+import shutil
+import sys
 
 import pytest
 from scripts import answer
@@ -69,6 +71,32 @@ def test_a_binary_that_the_driver_rejects_is_compiled_again(device, monkeypatch,
     assert counts(device.description) == (1, 0)
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no claims")
+def test_a_claim_holds_other_processes_back_but_not_for_good(folder):
+    script = """
+        import time
+        from anygpu.runtime import cache
+        cache._CLAIM_SECONDS, naps = 1, []
+        time.sleep = lambda seconds, sleep=time.sleep: naps.append(sleep(seconds))
+        waited = []
+        for key in ("released", "free", "held"):
+            with cache.claimed(key):
+                waited.append(bool(naps))
+        print(json.dumps(waited))
+    """
+    with cache.claimed("held"):
+        with cache.claimed("released"):
+            pass
+        assert answer(script) == [False, False, True]
+
+
+def test_a_program_that_another_process_has_made_meanwhile_is_not_compiled(device, folder, monkeypatch):
+    assert counts(device.description) == (1, 0)
+    shutil.rmtree(folder / "kernels")
+    monkeypatch.delattr(type(device.programs.driver), "compile")
+    assert computes(Device(device.description))
+
+
 def test_entries_are_kept_apart_by_kind_and_key(folder):
     cache.write("programs", "key", b"content")
     assert cache.read("programs", "key") == b"content"
@@ -76,6 +104,7 @@ def test_entries_are_kept_apart_by_kind_and_key(folder):
     assert len(list((folder / "programs").iterdir())) == 1
 
 
+@pytest.mark.slow
 def test_nothing_needs_a_writable_home(driver, tmp_path, monkeypatch):
     # Below a file, not even root can write.
     (tmp_path / "file").touch()

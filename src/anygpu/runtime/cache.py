@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import os
 import re
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import platformdirs
+
+if sys.platform != "win32":
+    import fcntl
 
 _LIMIT_BYTES = 1 << 30
 #: The folders whose entries make way, least recently used first. Others hold a small file for each device.
@@ -22,6 +27,8 @@ _DRAFT = "draft-"
 #: Only such files are ever deleted, since the folder may be one that holds the user's own.
 _OWN_NAME = re.compile(f"[0-9a-f]{{40}}|{_DRAFT}[a-z0-9_]{{8}}")
 _DRAFT_SECONDS = 3600
+#: How long a process waits for an entry that another has claimed, which may have been suspended since.
+_CLAIM_SECONDS = 60
 
 #: What this process may still write before it measures the cache.
 _unmeasured_room = 0
@@ -75,6 +82,29 @@ def write(kind: str, key: str, content: bytes) -> None:
     if _unmeasured_room < 0:
         _unmeasured_room = _LIMIT_BYTES // 16
         _shrink_to(_LIMIT_BYTES - _unmeasured_room)
+
+
+@functools.cache
+def _claims(folder: Path) -> int:
+    """A file whose bytes are locked for keys. It stays open, since closing it would end all of this process's locks."""
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return os.open(folder / "claims.lock", os.O_RDWR | os.O_CREAT, 0o600)
+
+
+@contextlib.contextmanager
+def claimed(key: str) -> Iterator[None]:
+    """Waits while another process makes this entry, as the ranks of a job all would at once. Not on Windows."""
+    with contextlib.ExitStack() as claim:
+        deadline, place = time.monotonic() + _CLAIM_SECONDS, int(hashlib.sha256(key.encode()).hexdigest()[:7], 16)
+        with contextlib.suppress(OSError):
+            claims = _claims(directory())
+            while sys.platform != "win32" and time.monotonic() < deadline:
+                with contextlib.suppress(BlockingIOError):
+                    fcntl.lockf(claims, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, place)
+                    claim.callback(fcntl.lockf, claims, fcntl.LOCK_UN, 1, place)
+                    break
+                time.sleep(0.02)
+        yield
 
 
 def _shrink_to(room: int) -> None:

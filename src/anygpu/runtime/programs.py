@@ -182,14 +182,13 @@ class Programs:
         """Take a kernel from the disk, if it is there. A kernel's entry names the program that it was compiled in."""
         entry = cache.read("kernels", self._cache_key(wanted.source, wanted.effort))
         digest, _, suffix = (entry or b"").decode().partition(" ")
+        if not digest:
+            return False
+        if not (built := self._programs.get(digest) or self._from_binary(digest, cache.read("programs", digest))):
+            return False
         try:
-            if digest not in self._programs and (binary := digest and cache.read("programs", digest)):
-                self._programs[digest] = _Built(digest, self.driver.load(binary), len(binary))
-            if digest not in self._programs:
-                return False
-            self._keep(wanted, self._programs[digest], suffix)
+            self._keep(wanted, built, suffix)
         except (self.driver.Error, BuildError):
-            # The driver changed without saying so; the source still serves.
             return False
         self.loaded += 1
         return True
@@ -197,17 +196,26 @@ class Programs:
     def _compile(self, batch: Sequence[_Wanted]) -> _Built | BuildError:
         source = "\n".join(wanted.traced.printed(f"_{number}") for number, wanted in enumerate(batch))
         names, effort = [f"{wanted.call.name}_{number}" for number, wanted in enumerate(batch)], batch[0].effort
-        try:
-            program, binary = None, self._compilers and self._compilers.binary(source, names, effort)
-            with suppress(self.driver.Error, BuildError):
-                program = binary and self.driver.load(binary)
-            if not (binary and program):
-                program, binary = self.driver.compile(source, effort)
-        except BuildError as error:
-            return error
         digest = hashlib.sha256(self._cache_key(source, effort).encode()).hexdigest()
-        cache.write("programs", digest, binary)
-        return _Built(digest, program, len(binary))
+        with cache.claimed(digest):
+            if built := self._from_binary(digest, cache.read("programs", digest)):
+                return built
+            try:
+                binary = self._compilers.binary(source, names, effort) if self._compilers else None
+                if not (binary and (built := self._from_binary(digest, binary))):
+                    program, binary = self.driver.compile(source, effort)
+                    built = _Built(digest, program, len(binary))
+            except BuildError as error:
+                return error
+            cache.write("programs", digest, binary)
+            return built
+
+    def _from_binary(self, digest: str, binary: bytes | None) -> _Built | None:
+        """Nothing if the driver refuses it, as one does that has changed without saying so."""
+        with suppress(self.driver.Error, BuildError):
+            if binary:
+                return _Built(digest, self.driver.load(binary), len(binary))
+        return None
 
     def _compile_safely(self, wanted: _Wanted, failure: BuildError | None) -> _Built:
         """Compiles the kernel alone, in ever safer code. `failure` is that of the first attempt, if that was made."""
