@@ -1,5 +1,6 @@
 """Every test sees the best device five times: as it is, and under four profiles (see `support`)."""
 
+import gc
 import os
 from dataclasses import replace
 
@@ -17,11 +18,18 @@ from anygpu.runtime.profiles import PROFILES
 
 # Looking for doctests would import each folder's conftest under the same name.
 collect_ignore_glob = ["*conftest.py"]
+# As in .ci/run.
+gc.set_threshold(50_000)
 # Importing PyTorch's OpInfos would forbid every later test to set a flag such as TF32's.
 torch.backends.disable_global_flags = lambda: None
 
 settings.register_profile("anygpu", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("anygpu")
+
+
+def pytest_collection_finish():
+    """Spares the cycle collector the objects of PyTorch and the other libraries."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

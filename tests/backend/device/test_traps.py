@@ -379,6 +379,7 @@ def test_the_accelerator_module_tells_the_random_state():
     assert (torch.accelerator.random.initial_seed(), torch.accelerator.random.initial_seed(MINIMAL)) == (0, 7)
 
 
+@pytest.mark.slow
 def test_work_on_the_cpu_is_unaffected():
     script = """
         import torch

@@ -6,13 +6,21 @@ from pathlib import Path
 import pytest
 
 CHECKS = Path(__file__).with_name("library_checks.py")
+#: Variations of checks that run both ways in any case.
+VARIATIONS = "resumes_with_the_same_dropout or bf16 or 32-true or beam_search or sampling or peft"
 
 
-@pytest.mark.slow
-def test_libraries_under_anygpu_run_and_by_their_own_settings():
+@pytest.mark.parametrize(
+    "second_time",
+    [
+        pytest.param(f"not ({VARIATIONS})", marks=pytest.mark.slow, id="each library"),
+        pytest.param(VARIATIONS, marks=pytest.mark.exhaustive, id="variations"),
+    ],
+)
+def test_libraries_under_anygpu_run_and_by_their_own_settings(second_time):
     """One after the other, so that the second finds the kernels compiled."""
     checks = ["-m", "pytest", "--noconftest", "-p", "no:cacheprovider", CHECKS]
-    for launcher in (["-m", "anygpu", "run"], []):
-        command, environment = [sys.executable, *launcher, *checks], os.environ | {"ANYGPU_DEVICES": "0"}
+    for arguments in (["-m", "anygpu", "run", *checks], [*checks, "-k", second_time]):
+        command, environment = [sys.executable, *arguments], os.environ | {"ANYGPU_DEVICES": "0"}
         process = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=1800)
         assert process.returncode == 0, process.stdout + process.stderr
