@@ -27,11 +27,6 @@ settings.register_profile("anygpu", derandomize=True, deadline=None, database=No
 settings.load_profile("anygpu")
 
 
-def pytest_collection_finish():
-    """Spares the cycle collector the objects of PyTorch and the other libraries."""
-    gc.freeze()
-
-
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
