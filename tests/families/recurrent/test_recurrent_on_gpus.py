@@ -31,7 +31,9 @@ def scheduled(work, capabilities, count=None):
     rows = (BackwardRows if work.is_backward else ForwardRows)(*arrays)
     steps = sequences.Steps(count, count, 0, None)
     sequences.add_steps(graph, work, route, weights, started, rows, steps, lambda: (capabilities, "highest"))
-    return [each for each in schedule(graph, set(arrays)) if each.call.name in ("recurrence_kernel", "matmul_kernel")]
+    return [
+        each for each in schedule(graph, set(arrays)) if each.call.name.endswith(("recurrence_kernel", "matmul_kernel"))
+    ]
 
 
 @pytest.mark.parametrize("is_backward", [False, True])
@@ -44,8 +46,8 @@ def test_a_step_of_the_benchmark_is_one_launch_that_fills_the_chip(is_backward):
 def test_small_weights_take_one_launch_and_large_steps_the_matrix_units():
     assert len(scheduled(BENCHMARK._replace(size=64), H200, 100)) == 1
     product, cell = scheduled(Pass(cells.LSTM, bfloat16, 1, 1024, 1024, 0), H200, 1)
-    assert (product.call.name, cell.call.name) == ("matmul_kernel", "recurrence_kernel")
-    assert product.call.arguments[0].atom.name.startswith("wgmma")
+    assert (product.call.name, cell.call.name) == ("persistent_matmul_kernel", "recurrence_kernel")
+    assert "wgmma.mma_async" in product.call.source(H200)
 
 
 @pytest.mark.parametrize(("units", "batch"), [(1, 64), (8, 1000), (64, 1), (64, 10_000)])

@@ -22,6 +22,7 @@ from anygpu.families.matmul.views import Traversal, axis_of
 from anygpu.lang.arguments import TALLY, Buffer
 from anygpu.lang.capabilities import Capabilities
 from anygpu.lang.dtypes import DType, uint32
+from anygpu.lang.formulas import gcd
 from anygpu.lang.kernel import KernelCall
 from anygpu.lang.streams.staged import VECTOR_BYTES
 from anygpu.lang.values import Int, Value, as_value
@@ -58,7 +59,7 @@ class _Stores(NamedTuple):
 def _is_unaligned(step: Product, along: Var, width: int) -> bool:
     address = step.store.address
     steps = (factor for term, factor in address.terms if term is not along)
-    return math.gcd(address.constant, *steps) % width > 0
+    return gcd(address.constant, *steps) % width > 0
 
 
 def _way(
