@@ -77,15 +77,19 @@ class Pointer(ir.Symbol):
         bits = let(moved, lanes, "load", self, as_value(index), *guard, detail=aligned)
         return self._decode(bits.view(self._stored_as))
 
-    def load_every(self, step: int, index: Int, width: int, *, valid: Value | bool = True) -> Value:
+    def load_every(self, step: int, index: Int, width: int) -> Value:
         """Every `step`-th element, picked from whole vectors."""
         if width < 2 * step:
-            return vector([self.load(index + lane * step, valid=valid) for lane in range(width)])
-        return vector([self.load(index + part * width, width, valid=valid)[::step] for part in range(step)])
+            return vector([self.load(index + lane * step) for lane in range(width)])
+        return vector([self.load(index + part * width, width)[::step] for part in range(step)])
 
     def store_every(self, step: Int, index: Value, value: Value, count: Int) -> None:
         """Store the first `count` lanes, `step` apart."""
         stored = self._encode(value)
+        if isinstance(step, int) and step == 2:
+            # The gradient of a strided convolution stores everything this way, which repays unrolling.
+            self._store_first(count, index, stored, False, step)
+            return
         lanes = scratch(f"lanes_{stored.dtype}", stored.dtype, stored.width, space="private")
         lanes.store(0, stored)
         for lane in loop(0, minimum(as_value(count).to(index.dtype), stored.width), name="lane", unroll=1):
@@ -119,18 +123,28 @@ class Pointer(ir.Symbol):
         stored, index = self._encode(as_value(operand, self.dtype)), as_value(index)
         if count is None or stored.width == 1:
             self._store(index, stored, aligned)
-            return
+        else:
+            self._store_first(count, index, stored, aligned)
+
+    def _store_first(self, count: Int, index: Value, stored: Value, aligned: bool, step: int = 1) -> None:
+        def put(index: Value, lanes: Value, aligned: bool) -> None:
+            if step == 1:
+                self._store(index, lanes, aligned)
+            else:
+                for lane in range(lanes.width):
+                    (self + index)._store(as_value(lane * step), lanes[lane], False)
+
         count = as_value(count)
         with when(count >= stored.width):
-            self._store(index, stored, aligned)
+            put(index, stored, aligned)
         with otherwise():
             # One store for each binary digit of the count.
             while (half := stored.width // 2) > 0:
                 digit = count & half
                 taken = digit.differs(0)
                 with when(taken):
-                    self._store(index, stored[:half], False)
-                stored, index = where(taken, stored[half:], stored[:half]), index + digit.to(index.dtype)
+                    put(index, stored[:half], False)
+                stored, index = where(taken, stored[half:], stored[:half]), index + digit.to(index.dtype) * step
 
     def scatter(self, indices: Value, value: Value, valid: Value) -> None:
         stored = self._encode(value)

@@ -33,6 +33,8 @@ from anygpu.lang.formulas import applied
 Precision = Literal["highest", "high", "medium"]
 Finish = Callable[[Expr], Store]
 Choice = tuple[ProductSchedule, BlockSizes]
+#: From this depth on, how a product's results are stored no longer matters.
+_LONG_SUM = 4096
 
 
 def store(result: Node, index: Sequence[Affine], value: Expr) -> Store:
@@ -106,6 +108,24 @@ class _Problem(NamedTuple):
         self.graph.add(Product(store=made[-1].store, axes=axes, split=split, blocks=blocks, attempts=made))
         if split.extent > 1:
             self.graph.reduce_over(SUM, partial, outer, [split], self.finish)
+
+
+def _turned_for_packing(problem: _Problem) -> _Problem:
+    """On a CPU, lets the smaller operand of a long sum over images be the one that packing transposes.
+
+    The few results are then stored one by one, which costs far less.
+    """
+    shape, (batch, rows, columns, depth) = problem.shape, problem.axes
+    if problem.capabilities.parallel_groups or not problem.b.bounded or shape.depth < _LONG_SUM:
+        return problem
+    a, b = problem.a.operand(), problem.b.operand()
+    axes = problem.ordered(a, b)
+    is_transposed = Traversal(a, axes, rows).depth_is_fast and Traversal(b, axes, columns).depth_is_fast
+    # Columns come in whole blocks of two registers.
+    fills_registers = shape.rows % (problem.capabilities.vector_bytes // 2) == 0
+    if not (is_transposed and fills_registers and shape.rows < shape.columns):
+        return problem
+    return problem._replace(a=problem.b, b=problem.a, axes=Axes(batch, columns, rows, depth))
 
 
 def _add_direct(problem: _Problem, a: Operand, b: Operand, dtype: DType, choice: Choice | None = None) -> None:
@@ -239,4 +259,5 @@ def add_product(
     if dtype is float32 and precision != "highest" and matrix_unit(tfloat32, capabilities):
         dtype = tfloat32
     if not (dtype is float32 and _try_compensated(problem)):
-        _add_direct(problem, a.operand(), b.operand(), dtype)
+        problem = _turned_for_packing(problem)
+        _add_direct(problem, problem.a.operand(), problem.b.operand(), dtype)

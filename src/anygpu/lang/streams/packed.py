@@ -25,15 +25,22 @@ def padded_pitch(length: int, width: int) -> int:
 def _load_along(view: View, position: Position, steps: Position, count: Value, width: int) -> Value:
     """`width` elements from `position` on, of which only the first `count` matter."""
     lanes = lane_numbers(width)
-    exists, near = as_value(True), as_value(True)
+    in_line, moving = as_value(True), []
     for coordinate, step, limit in zip(position[1:], steps[1:], view.limits, strict=True):
-        uniform = isinstance(step, int) and step == 0
-        exists &= is_below(coordinate if uniform else coordinate + lanes * step, limit)
+        if isinstance(step, int) and step == 0:
+            in_line &= is_below(coordinate, limit)
+        else:
+            moving.append((coordinate, step, limit))
+    exists = near = as_value(True) if moving else in_line
+    for coordinate, step, limit in moving:
+        # What holds for the whole line goes into the limit, which leaves one comparison of vectors.
+        exists &= is_below(coordinate + lanes * step, where(in_line, limit, 0))
         # Where this holds the vector overlaps the tensor, so reading it stays within the allocator's guard.
-        near &= is_below(coordinate + (width - 1) * step, limit + (width - 1) * step)
+        near &= is_below(coordinate + (width - 1) * step, where(in_line, limit + (width - 1) * step, 0))
     address, stride = as_value(position[0]), steps[0]
     if isinstance(stride, int) and stride > 0:
-        loaded = view.pointer.load_every(stride, address, width, valid=near)
+        # A branch around the loads would keep the compiler from joining their shuffles.
+        loaded = view.pointer.load_every(stride, where(near, address, 0), width)
     else:
         loaded = view.pointer.gather(where(exists & (lanes < count), address + lanes.to(address.dtype) * stride, 0))
     return where(exists, loaded, 0)
