@@ -135,6 +135,14 @@ def amd_spills(assembly):
     return max(map(int, re.findall(r"(?:vgpr_spill_count|private_segment_fixed_size): +(\d+)", assembly)))
 
 
+def x86_assembly(source, processor):
+    """Built-in functions stay calls."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernel.cl").write_text(source)
+        options = "-x", "cl", "-cl-std=CL1.2", "-O3", "-S", "-w", "-target", "x86_64-linux-gnu", f"-march={processor}"
+        return _run("clang-19", *options, "kernel.cl", "-o", "-", cwd=folder)
+
+
 def intel_report(source, architecture):
     """The compiler's messages, then the assembly."""
     with tempfile.TemporaryDirectory() as folder:

@@ -41,6 +41,7 @@ def _abilities(description: Description) -> list[str]:
         local_memory if limits.parallel_groups else vectors,
         "float64" if limits.float64 else "no float64",
         *(f"{name} (emulated)" if limits.emulated else name for name in sorted(limits.instructions)),
+        *["bfloat16 dot products" + " (emulated)" * limits.emulated] * limits.bfloat16_dots,
         *(f"turned off: {name}" for name in sorted(limits.turned_off)),
     ]
 

@@ -23,6 +23,8 @@ class Capabilities:
     parallel_groups: bool = True
     #: The size of a CPU's vector registers.
     vector_bytes: int = 16
+    #: Whether a CPU multiplies pairs of bfloat16 numbers as fast as single float32 ones.
+    bfloat16_dots: bool = False
     #: Whether a GPU's work-item has only about 128 registers of 32 bits, and not about 256.
     few_registers: bool = False
     group_size: int = 256

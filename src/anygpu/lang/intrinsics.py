@@ -80,6 +80,7 @@ MATRIX_INSTRUCTIONS: Table = _taking(
         wmma.rdna3.float16 wmma.rdna3.bfloat16 wmma.rdna4.float16 wmma.rdna4.bfloat16
         mfma.16x16x16.float16 mfma.16x16x16.bfloat16 mfma.16x16x8.bfloat16 mfma.16x16x4.float32
         dpas.8x8x16.float16 dpas.8x8x16.bfloat16 dpas.8x16x16.float16 dpas.8x16x16.bfloat16
+        vdpbf16ps
     """,
 )
 

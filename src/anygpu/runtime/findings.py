@@ -18,6 +18,7 @@ from anygpu.lang.capabilities import Capabilities, Identity
 from anygpu.runtime import cache
 
 #: The fast paths that can be turned off, besides each matrix instruction and those in `anygpu.families.safeguards`.
+BFLOAT16_DOTS = "bfloat16 dot products"
 COMPENSATION = "float32 in pieces"
 FUSED_ATTENTION = "fused attention"
 FUSION = "fusion across operators"
@@ -73,6 +74,7 @@ def without(capabilities: Capabilities, paths: frozenset[str]) -> Capabilities:
         matrix_speedup=capabilities.matrix_speedup if instructions else 1,
         compensates=capabilities.compensates and COMPENSATION not in paths,
         large_local_bytes=0 if LARGE_LOCAL_MEMORY in paths else capabilities.large_local_bytes,
+        bfloat16_dots=capabilities.bfloat16_dots and BFLOAT16_DOTS not in paths,
         turned_off=paths,
     )
 

@@ -40,6 +40,11 @@ def intel_instructions(smallest_subgroup: int) -> frozenset[str]:
     return _in_half_precision(f"dpas.8x{smallest_subgroup}x16") if smallest_subgroup in (8, 16) else frozenset()
 
 
+def has_bfloat16_dots(cpu_info: str) -> bool:
+    """From Linux's description of the processor. Only on AMD's is `vdpbf16ps` known to be faster than FMA."""
+    return {"AuthenticAMD", "avx512_bf16"} <= set(cpu_info.split())
+
+
 def matrix_speedup(instructions: frozenset[str], chip: str) -> int:
     """By the vendors' data sheets, with float32 sums. `chip` is like sm_80 or gfx942; consumer chips have the least."""
     if any(name.startswith("dpas") for name in instructions):

@@ -58,6 +58,7 @@ _LIMITS: dict[str, Callable[[Capabilities], Capabilities]] = {
     "alchemist": _emulating(intel_instructions(8)),
     "battlemage": _emulating(intel_instructions(16)),
     "avx2": lambda real: replace(real, vector_bytes=32),
+    "zen4": lambda real: replace(real, bfloat16_dots=True, emulated=True),
     "small_cpu": lambda real: replace(real, vector_bytes=16, private_bytes=min(real.private_bytes, 384 << 10)),
 }
 

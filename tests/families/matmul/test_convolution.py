@@ -13,6 +13,7 @@ CASES = {
     "same": (functional.conv2d, (3, 5, 17, 19), (7, 5, 3, 3), {"padding": 1}),
     "pointwise": (functional.conv2d, (3, 12, 6, 6), (20, 12, 1, 1), {}),
     "strided": (functional.conv2d, (2, 3, 21, 40), (6, 3, 7, 7), {"stride": 2, "padding": 3}),
+    "long sum": (functional.conv2d, (3, 5, 75, 77), (32, 5, 3, 3), {"stride": 2, "padding": 1}),
     "skipping": (functional.conv2d, (2, 8, 9, 8), (6, 8, 1, 1), {"stride": 2}),
     "patches": (functional.conv2d, (2, 3, 12, 12), (10, 3, 4, 4), {"stride": 4}),
     "grouped and dilated": (functional.conv2d, (2, 6, 11, 12), (4, 3, 3, 2), {"groups": 2, "dilation": (2, 3)}),
@@ -50,6 +51,11 @@ def test_channels_last(device):
 
 def test_on_matrix_units():
     check("same", AMPERE, torch.float16, tolerance=2.0**-10)
+
+
+@pytest.mark.exhaustive
+def test_in_pairs_of_bfloat16(under):
+    check("strided", under("zen4"), torch.bfloat16, tolerance=2.0**-8)
 
 
 def test_nothing_is_unfolded_in_memory():

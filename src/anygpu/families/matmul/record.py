@@ -26,7 +26,7 @@ from anygpu.lang.kernel import KernelCall
 from anygpu.lang.view import View
 from anygpu.runtime.device import Device
 from anygpu.runtime.examiner import Fault
-from anygpu.runtime.findings import COMPENSATION, LARGE_LOCAL_MEMORY, THIN_PRODUCTS, TUNED_SCHEDULES
+from anygpu.runtime.findings import BFLOAT16_DOTS, COMPENSATION, LARGE_LOCAL_MEMORY, THIN_PRODUCTS, TUNED_SCHEDULES
 from anygpu.tuning import racing
 from anygpu.tuning.search import Tunable
 
@@ -86,6 +86,7 @@ def fast_paths(capabilities: Capabilities, dtype: DType) -> tuple[str, ...]:
     compensation = [COMPENSATION] * (capabilities.compensates and dtype is float32)
     spare = [TENSOR_COPIES] * (TENSOR_COPIES in capabilities.instructions)
     spare += [LARGE_LOCAL_MEMORY] * bool(capabilities.large_local_bytes)
+    spare += [BFLOAT16_DOTS] * (capabilities.bfloat16_dots and dtype is bfloat16)
     return (*[TUNED_SCHEDULES] * _is_tuned(capabilities), *spare, *compensation, *multiplying, *moving)
 
 

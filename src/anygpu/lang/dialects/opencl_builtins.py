@@ -46,7 +46,13 @@ FUNCTIONS = {name: Builtin(name) for name in intrinsics.FUNCTIONS} | {
 
 #: MFMA can pass one lane's operands to others, which these turn off.
 _NO_BROADCAST = 0, 0, 0
+#: As assembly, since a PoCL that is built for distribution targets a processor for which Clang refuses the built-in.
+_BFLOAT16_DOTS = (
+    "#define bfloat16_dots(a, b, c) ({ __typeof__((c) + (c)) sums = c; "
+    '__asm__("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b)); sums; })'
+)
 MATRIX_INSTRUCTIONS = {
+    "vdpbf16ps": Builtin("bfloat16_dots", preamble=_BFLOAT16_DOTS),
     "wmma.rdna3.float16": _amd("wmma_f32_16x16x16_f16_w32", "half16"),
     "wmma.rdna3.bfloat16": _amd("wmma_f32_16x16x16_bf16_w32", "short16"),
     "wmma.rdna4.float16": _amd("wmma_f32_16x16x16_f16_w32_gfx12", "half8"),

@@ -13,6 +13,7 @@ from anygpu.lang.capabilities import Capabilities, Identity
 from anygpu.runtime.description import Description, Kind
 from anygpu.runtime.instructions import (
     amd_instructions,
+    has_bfloat16_dots,
     intel_instructions,
     matrix_speedup,
     nvidia_instructions,
@@ -67,6 +68,12 @@ def builtin_instructions(device: cl.Device) -> frozenset[str]:
     return frozenset()
 
 
+def _uses_bfloat16_dots(device: cl.Device, kind: Kind) -> bool:
+    """PoCL's compiler takes inline assembly, but has the registers only if it targets AVX-512."""
+    is_able = kind == "CPU" and "PoCL" in device.platform.version and device.native_vector_width_float >= 16
+    return is_able and sys.platform == "linux" and has_bfloat16_dots(Path("/proc/cpuinfo").read_text("utf-8"))
+
+
 def _compute_units(device: cl.Device) -> int:
     if intel.serves(device):
         return intel.cores(device.max_compute_units, min(query_words(device, _INTEL_SUBGROUP_SIZES), default=8))
@@ -119,6 +126,7 @@ def _capabilities(device: cl.Device, kind: Kind) -> Capabilities:
         compute_units=_compute_units(device),
         parallel_groups=kind != "CPU",
         vector_bytes=min(64, max(16, 4 * device.native_vector_width_float)),
+        bfloat16_dots=_uses_bfloat16_dots(device, kind),
         few_registers=kind != "CPU" and (device.vendor_id == _INTEL or is_apples or "Mali" in chip or "Adreno" in chip),
         # Some Mali drivers allow less along one dimension than in all.
         group_size=min(device.max_work_group_size, device.max_work_item_sizes[0]),

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from anygpu.families.matmul.absent_terms import has_nan
 from anygpu.families.matmul.kernel import BlockSizes, Grid, Mend, Output, OutputBlock, Shape
-from anygpu.lang.atoms.atom import fma
+from anygpu.lang.atoms import x86
+from anygpu.lang.atoms.atom import Atom, fma
 from anygpu.lang.control import Variable, free_registers, loop, otherwise, when
 from anygpu.lang.dtypes import DType
 from anygpu.lang.layout import Digit, Layout
@@ -15,7 +16,7 @@ from anygpu.lang.memory import Pointer, array
 from anygpu.lang.streams import Slices
 from anygpu.lang.streams.packed import Panel, packed_stream, padded_pitch
 from anygpu.lang.tile import RegisterTile, Tile
-from anygpu.lang.values import Int, Value, as_value, literal, maximum
+from anygpu.lang.values import Int, Value, as_value, lane_numbers, literal, maximum, where
 from anygpu.lang.view import View
 
 
@@ -48,6 +49,9 @@ class CpuSchedule:
     def group_size(self) -> int:
         return 1
 
+    def atom(self, dtype: DType) -> Atom:
+        return fma(dtype, 1, self.width)
+
     def grid(self, shape: Shape, blocks: BlockSizes) -> Grid:
         return Grid.of(shape, blocks, baked=False, band=1)
 
@@ -63,6 +67,33 @@ class CpuSchedule:
         left = Panel(a, block.rows, self.most_rows, self.width, row_major=a.depth_is_fast)
         right = Panel(b, block.columns, self.most_columns, self.width, row_major=False)
         return packed_stream((left, right), block.depth, step, most_step=self.panel_depth)
+
+
+@dataclass(frozen=True)
+class PairedCpuSchedule(CpuSchedule):
+    """For bfloat16, where one instruction multiplies two elements of the depth."""
+
+    emulated: bool = False
+
+    def atom(self, dtype: DType) -> Atom:
+        return x86.bfloat16_dots(self.width, self.emulated)
+
+    def stream(self, a: View, b: View, block: OutputBlock) -> Slices:
+        for k, (left, right) in super().stream(a, b, block):
+            yield k, [self._folded(left, block.rows.length), self._folded(right, block.columns.length)]
+
+    def _folded(self, panel: Tile, rows: Value) -> Tile:
+        """Pairs the second half of the panel's depth with the first, in place: that needs no shuffles."""
+        width, depth = self.width, as_value(panel.columns)
+        half = (depth + 1) >> 1
+        lines, length = (rows, half) if panel.row_major else (half, rows)
+        for line in loop(0, lines, name="line"):
+            first = panel.pointer + line * panel.pitch
+            for at in loop(0, length, width):
+                k = at + lane_numbers(width) if panel.row_major else line
+                second = where(k + half < depth, first.load(at + panel.index(0, half), width), 0)
+                first.store(at, x86.pair(first.load(at, width, aligned=True), second), aligned=True)
+        return replace(panel, columns=half)
 
 
 class _PanelSums:
@@ -97,7 +128,7 @@ class _PanelSums:
         free_registers()
         for down in range(height):
             corner.prefetch(down * self._pitch)
-        product = RegisterTile(fma(self._dtype, 1, width), grid, self._dtype, unroll=2)
+        product = RegisterTile(self._schedule.atom(self._dtype), grid, self._dtype, unroll=2)
         product.add_product(a, b)
         places = [down * self._pitch + across for down, across in product.layout.register_offsets()]
         with when(self._is_empty.get()):

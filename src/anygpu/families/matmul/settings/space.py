@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import astuple
+from dataclasses import asdict, astuple, fields, replace
 
 from anygpu.families.matmul.compensated import TwoPieces
 from anygpu.families.matmul.kernel import ProductSchedule
@@ -107,10 +107,12 @@ def _packed(dtype: DType, capabilities: Capabilities) -> Iterator[tuple[str, Pro
         columns = vectors * default.width
         most = -(-most_rows // rows) * rows, -(-most_columns // columns) * columns
         schedules.append(CpuSchedule(default.width, rows, vectors, *most, depth))
-    for schedule in sorted(schedules, key=lambda schedule: _distance(astuple(schedule), astuple(default))):
+    usual = [getattr(default, field.name) for field in fields(CpuSchedule)]
+    for schedule in sorted(schedules, key=lambda schedule: _distance(astuple(schedule), usual)):
         # The rest is for the tables of a convolution's lines.
         if _private_elements(schedule) * dtype.computed_as.size <= 0.9 * capabilities.private_bytes:
-            yield "packed width={} registers={}x{} block={}x{} depth={}".format(*astuple(schedule)), schedule
+            name = "packed width={} registers={}x{} block={}x{} depth={}".format(*astuple(schedule))
+            yield name, replace(default, **asdict(schedule))
 
 
 #: Searched in this order.

@@ -8,7 +8,7 @@ from functools import partial
 from typing import NamedTuple
 
 from anygpu.families.matmul.kernel import Shape
-from anygpu.families.matmul.schedules.cpu import CpuSchedule
+from anygpu.families.matmul.schedules.cpu import CpuSchedule, PairedCpuSchedule
 from anygpu.families.matmul.schedules.gpu import GpuSchedule
 from anygpu.lang.atoms import amd, hopper, intel, nvidia
 from anygpu.lang.atoms.atom import Atom, fma
@@ -223,7 +223,10 @@ def cpu_schedule(dtype: DType, capabilities: Capabilities) -> CpuSchedule:
         else (384 // size, 512 // size, 256)
     )
     rows = -(-rows // register_rows) * register_rows
-    return CpuSchedule(capabilities.vector_bytes // size, register_rows, 2, rows, columns, depth)
+    settings = capabilities.vector_bytes // size, register_rows, 2, rows, columns, depth
+    if dtype is bfloat16 and capabilities.bfloat16_dots:
+        return PairedCpuSchedule(*settings, capabilities.emulated)
+    return CpuSchedule(*settings)
 
 
 def fits(schedule: GpuSchedule, capabilities: Capabilities) -> bool:
