@@ -15,11 +15,11 @@ Elements = list[list[Value]]
 
 
 class DepthShare(NamedTuple):
-    """A lane's `count` elements of each slice. The `lanes` take turns, with `run` neighbours each."""
+    """A lane's `length` elements of each slice. The `lanes` take turns, with `run` neighbours each."""
 
     lane: Int
     lanes: int
-    count: int
+    length: int
     run: int
 
     def offset(self, element: int) -> Int:
@@ -45,7 +45,7 @@ class LaneReader:
         """Starts to load the slice at `k`. Half precision comes as bits, since converting would wait for the load."""
         view, dtype, registers = self._view, self._view.pointer.dtype, []
         source = view.pointer.view(dtype.bits) if dtype.is_half else view.pointer
-        for element in range(0, self._share.count, self._along):
+        for element in range(0, self._share.length, self._along):
             index = k + self._share.offset(element)
             offset, inside = view.depth.offset(index), index < stop
             for start in self._starts:
@@ -63,7 +63,7 @@ class LaneReader:
         return [
             [
                 registers[k // along * len(self._starts) + line // down][k % along + line % down]
-                for k in range(self._share.count)
+                for k in range(self._share.length)
             ]
             for line in range(self._count)
         ]
