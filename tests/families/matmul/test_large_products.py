@@ -13,11 +13,13 @@ from anygpu.families.matmul import known_answer, packing
 from anygpu.families.matmul.compensated import TwoPieces
 from anygpu.families.matmul.kernel import BlockSizes, Shape
 from anygpu.families.matmul.known_answer import KnownProduct
+from anygpu.families.matmul.record import MATMUL
 from anygpu.families.matmul.schedules.gpu import Overlapped
 from anygpu.families.matmul.settings import persistent, space
 from anygpu.families.matmul.settings.float32 import around
-from anygpu.families.matmul.settings.tilings import Tiling, matrix_unit, narrow_unit
-from anygpu.lang.dtypes import bfloat16, float16, float32_pieces
+from anygpu.families.matmul.settings.tilings import Tiling, matrix_unit
+from anygpu.lang.dtypes import bfloat16, float32_pieces
+from anygpu.runtime import findings
 
 H200 = nvidia((9, 0))
 slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
@@ -60,6 +62,21 @@ def test_every_candidate_in_pieces_can_leave_its_block_to_fma(generation):
         assert around(schedule, BlockSizes(*schedule.shape, 4096), capabilities).plain.shape == schedule.shape
 
 
+def few_channels(dtype, capabilities):
+    op, _, _, *settings = offline.convolution(dtype)
+    images, weights = (meta(32, side, side, 32, dtype=dtype).movedim(3, 1) for side in (256, 3))
+    return offline.calls(capabilities, op, images, weights, *settings)[-1]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_narrow_blocks_go_if_their_known_answer_fails(dtype):
+    narrow = few_channels(dtype, H200)
+    (answer,) = MATMUL.needed(H200, narrow).values()
+    usual = few_channels(dtype, findings.without(H200, frozenset(answer.paths)))
+    assert ["m64n32k16" in call.source(H200) for call in (narrow, usual)] == [True, False]
+    assert "m64n64k16" in usual.source(H200)
+
+
 def computes(profile, dtype, schedule, shape, transposed, split_depth=None):
     product = KnownProduct(emulating(profile), dtype, shape, transposed)
     return product.is_computed_by(product.compile(schedule, BlockSizes(*schedule.shape, split_depth or shape.depth)))
@@ -79,11 +96,10 @@ def test_workgroups_that_stay_for_many_blocks(shape, transposed, split_depth):
 
 
 @exhaustive
-@pytest.mark.parametrize("dtype", [float16, float32_pieces])
-def test_narrow_blocks(dtype):
-    unit = narrow_unit(float16, emulating("hopper").capabilities)
-    schedule = unit.schedule(unit.tiers[0][0]) if dtype is float16 else unit.schedule(unit.in_pieces[0], TwoPieces)
-    assert computes("hopper", dtype, schedule, Shape(1, 200, 24, 200), (False, True))
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_narrow_blocks_pass_their_known_answer(dtype):
+    (answer,) = MATMUL.needed(H200, few_channels(dtype, H200)).values()
+    assert answer.check(emulating("hopper")) is None
 
 
 @exhaustive

@@ -10,14 +10,16 @@ from functools import partial
 from anygpu.families.family import Answers, Family
 from anygpu.families.matmul import known_answer, matvec, splitting
 from anygpu.families.matmul.build import Choice
+from anygpu.families.matmul.compensated import TwoPieces, compensated_matmul
 from anygpu.families.matmul.kernel import Shape, matmul
 from anygpu.families.matmul.persistent import persistent_matmul
 from anygpu.families.matmul.schedules.few_vectors import FewVectorsSchedule
+from anygpu.families.matmul.schedules.gpu import GpuSchedule
 from anygpu.families.matmul.schedules.small_matrices import SmallMatricesSchedule
 from anygpu.families.matmul.settings import choice, persistent, shape_classes, space, thin
 from anygpu.families.matmul.settings import float32 as float32_settings
 from anygpu.families.matmul.settings.shape_classes import Example
-from anygpu.families.matmul.settings.tilings import served_as
+from anygpu.families.matmul.settings.tilings import NARROW, narrow_unit, served_as
 from anygpu.families.trial import KnownAnswer
 from anygpu.lang.atoms.hopper_copies import TENSOR_COPIES
 from anygpu.lang.capabilities import Capabilities
@@ -26,7 +28,14 @@ from anygpu.lang.kernel import KernelCall
 from anygpu.lang.view import View
 from anygpu.runtime.device import Device
 from anygpu.runtime.examiner import Fault
-from anygpu.runtime.findings import BFLOAT16_DOTS, COMPENSATION, LARGE_LOCAL_MEMORY, THIN_PRODUCTS, TUNED_SCHEDULES
+from anygpu.runtime.findings import (
+    BFLOAT16_DOTS,
+    COMPENSATION,
+    LARGE_LOCAL_MEMORY,
+    NARROW_BLOCKS,
+    THIN_PRODUCTS,
+    TUNED_SCHEDULES,
+)
 from anygpu.tuning import racing
 from anygpu.tuning.search import Tunable
 
@@ -66,6 +75,19 @@ def _prove_large_local_memory(device: Device) -> None:
     known_answer.prove_schedule(device, float16, choice.gpu_schedules(float16, device.capabilities)[0])
     if device.capabilities.compensates:
         known_answer.compensation(device)
+
+
+def _prove_narrow(device: Device, dtype: DType) -> None:
+    unit = narrow_unit(float16 if dtype is float32_pieces else dtype, device.capabilities)
+    if unit and NARROW_BLOCKS not in device.capabilities.turned_off:
+        in_pieces = dtype is float32_pieces
+        schedule = unit.schedule(unit.in_pieces[0], TwoPieces) if in_pieces else unit.schedule(unit.tiers[0][0])
+        for is_turned in (False, True):
+            known_answer.prove_schedule(device, dtype, schedule, Shape(1, 264, 24, 328), (False, is_turned))
+
+
+def _narrow(dtype: DType) -> dict[str, KnownAnswer]:
+    return {f"{dtype} products in narrow blocks": KnownAnswer(partial(_prove_narrow, dtype=dtype), (NARROW_BLOCKS,))}
 
 
 def _prove_tuned(device: Device) -> None:
@@ -125,6 +147,8 @@ def _small_matrices(capabilities: Capabilities) -> dict[str, KnownAnswer]:
 
 def _known_answers(capabilities: Capabilities) -> dict[str, KnownAnswer]:
     answers = _proofs(capabilities) | (_PIECES if capabilities.compensates else {})
+    if capabilities.is_real_gpu and narrow_unit(float16, capabilities):
+        answers |= _narrow(float16)
     if _is_tuned(capabilities):
         answers[TUNED_SCHEDULES] = KnownAnswer(_prove_tuned, (TUNED_SCHEDULES,))
     # Large sizes reach a GPU's largest tiles. A profile has other tiles, and would take minutes.
@@ -154,6 +178,10 @@ def _first_use(capabilities: Capabilities, call: KernelCall) -> Answers:
         return _matrix_vector(capabilities) if schedule.vectors == 1 else _few_rows(dtype, capabilities)
     if isinstance(schedule, SmallMatricesSchedule):
         return _small_matrices(capabilities)
+    if call.function is compensated_matmul:
+        schedule = call.arguments[1][0].schedule
+    if isinstance(schedule, GpuSchedule) and schedule.atom.lag and schedule.shape[1] == NARROW:
+        return _narrow(dtype if dtype.is_half else float32_pieces)
     paths, on_gpu = fast_paths(capabilities, dtype), capabilities.is_real_gpu
     if any(isinstance(argument, View) and argument.limits for argument in call.arguments):
         check = partial(known_answer.convolutions, dtype=dtype, channels=64 if on_gpu else 16)

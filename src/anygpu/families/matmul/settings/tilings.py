@@ -15,6 +15,7 @@ from anygpu.lang.atoms.atom import Atom, fma
 from anygpu.lang.capabilities import Capabilities
 from anygpu.lang.dtypes import DType, bfloat16, float16, float32, float32_pieces, tfloat32
 from anygpu.lang.layout import Digit, Layout
+from anygpu.runtime.findings import NARROW_BLOCKS
 
 
 def copies(teams: tuple[int, int], repeats: tuple[int, int], team_lanes: int) -> Layout:
@@ -90,7 +91,8 @@ class _Instruction(NamedTuple):
 
 
 _HALVES = float16, bfloat16
-_NARROW = 32
+#: The columns of a narrow block.
+NARROW = 32
 _PLAIN = [[Tiling((16, 16), (2, 2), 16), Tiling((16, 16), (2, 2), 8)], [Tiling((16, 16), (1, 1), 16)]]
 #: 128 sums a work-item, as many as 255 registers hold, read local memory a quarter less.
 _PLAIN_FLOAT32 = [[Tiling((8, 16), (4, 2), 16), *_PLAIN[0]], _PLAIN[1]]
@@ -172,7 +174,8 @@ def matrix_unit(dtype: DType, capabilities: Capabilities) -> Unit | None:
 
 def is_narrow(shape: Shape, capabilities: Capabilities) -> bool:
     """Whether it has many rows and few columns, as a convolution with few channels has."""
-    return shape.columns <= _NARROW and shape.batch * shape.rows >= 256 * capabilities.compute_units
+    has_many_rows = shape.batch * shape.rows >= 256 * capabilities.compute_units
+    return shape.columns <= NARROW and has_many_rows and NARROW_BLOCKS not in capabilities.turned_off
 
 
 def narrow_unit(dtype: DType, capabilities: Capabilities) -> Unit | None:
@@ -180,7 +183,7 @@ def narrow_unit(dtype: DType, capabilities: Capabilities) -> Unit | None:
 
     Reading the rows then takes longer than multiplying them, so they pass through the cache, where windows overlap.
     """
-    atom, emulated = hopper.wgmma(dtype, capabilities.emulated, _NARROW), capabilities.emulated
+    atom, emulated = hopper.wgmma(dtype, capabilities.emulated, NARROW), capabilities.emulated
     if atom.name not in capabilities.instructions or atom.c.lane_count > capabilities.group_size:
         return None
     whole, pieces = (Tiling((1, 1), (2, 1), depth, 4) for depth in (64, 32))
