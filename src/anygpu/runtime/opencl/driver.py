@@ -79,7 +79,7 @@ class Driver:
     def _compiled(self, source: str, effort: Effort) -> _Program:
         if effort is Effort.NONE:
             return self._build(_Program(self._context, source), " -cl-opt-disable")
-        if release := pocl.release(self._device):
+        if self._is_cpu and (release := pocl.release(self._device)):
             if release < 7:
                 source = pocl_sources.with_bodies_apart(source, hastily=effort is Effort.HASTY)
             # This fails at once for a rare function.
