@@ -169,6 +169,17 @@ def test_a_kernel_above_its_own_limit_gets_a_smaller_workgroup(new_device, prete
     assert_matches_cpu(lambda x: x.sum(1), torch.randn(16, 300), device=new_device(on_gpu=True), gradients=False)
 
 
+def test_a_faulty_map_of_masks_leaves_attention_fused(new_device, pretend):
+    pretend(lambda answer, off: "maps of masks" in set(answer.paths) - off)
+    device, mask = new_device(), torch.ones(256, 256, dtype=torch.bool).tril()
+
+    def masked(x):
+        return functional.scaled_dot_product_attention(x, x, x, mask.to(x.device))
+
+    assert_matches_cpu(masked, torch.randn(1, 1, 256, 16), device=device, gradients=False)
+    assert turned_off(device) == {"maps of masks"}
+
+
 @pytest.mark.slow
 def test_one_child_proves_each_profile_within_its_own_limits(new_device):
     x = torch.randn(16, 16)

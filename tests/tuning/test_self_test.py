@@ -7,7 +7,6 @@ import torch
 from matrix_units import emulating
 from offline import nvidia
 
-from anygpu.compiler.graph import Graph
 from anygpu.families import self_test
 from anygpu.families.attention import settings
 from anygpu.families.attention.record import proven_for
@@ -147,7 +146,7 @@ def test_every_twin_passes(profile):
 def test_attention_has_a_test_of_its_own(plant, caplog, planted):
     plant(planted)
     capabilities = untested("mma.m16n8k16.float16", "ldmatrix", "cp.async", profile="ampere")
-    heads = Graph(capabilities).empty((1, 1, 64, 16), float16)
-    schedules = settings.on_matrix_units(settings.Sizes(1, 1, 1, 64, 64, 16, 16), float16, proven_for(heads, heads))
+    sizes = settings.Sizes(1, 1, 1, 64, 64, 16, 16)
+    schedules = settings.on_matrix_units(sizes, float16, proven_for(sizes, float16, capabilities))
     assert (schedules is None) == bool(planted) == ("attention computed a known answer wrongly" in caplog.text)
     assert atom(float16, capabilities) == "mma.m16n8k16.float16"

@@ -186,6 +186,8 @@ def test_the_command_searches_and_stores(native, few):
         ("--device 1 --dtype float64", "has no float64"),
         ("--dtype int8", "'int8' is none of"),
         ("--shapes round", "'round' is none of"),
+        ("--family sort", "'sort' is none of"),
+        ("--family attention --shapes large", "No family has both"),
     ],
 )
 def test_the_command_refuses(arguments, message):

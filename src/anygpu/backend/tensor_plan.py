@@ -29,7 +29,7 @@ from anygpu.families.safeguards import SMALL_GROUP
 from anygpu.lang.arguments import FAULT, Late
 from anygpu.lang.capabilities import Capabilities
 from anygpu.lang.dtypes import DType
-from anygpu.runtime import watchdog
+from anygpu.runtime import findings, watchdog
 from anygpu.runtime.errors import Unsuitable
 from anygpu.runtime.launch import BoundCalls
 from anygpu.runtime.profiling import Work
@@ -121,7 +121,7 @@ def planned[Result](device: devices.DeviceLike, origin: str, build: Callable[[In
     `origin` is what a profile calls the graph's steps.
     """
     index = devices.index_of(device)
-    capabilities = devices.opened(index).capabilities
+    capabilities, lost = devices.opened(index).capabilities, frozenset[str]()
     while True:
         try:
             # Two threads that are first to meet an operator each make its Python object, and PyTorch's C++ keeps a
@@ -130,10 +130,15 @@ def planned[Result](device: devices.DeviceLike, origin: str, build: Callable[[In
                 return build(Inputs(index, capabilities, origin))
         except Unsuitable as unsuitable:
             tried, size = capabilities, min(capabilities.group_size, unsuitable.group_size)
-            if size < min(SMALL_GROUP, tried.group_size):
+            whole = devices.opened(index).capabilities
+            if size >= min(SMALL_GROUP, tried.group_size):
+                size = size if size == tried.group_size else 1 << size.bit_length() - 1
+            elif tried.instructions:
+                # No workgroup will do on the matrix units, so FMA gets its turn.
+                size, lost = whole.group_size, whole.instructions
+            else:
                 raise
-            size = size if size == tried.group_size else 1 << size.bit_length() - 1
-            capabilities = replace(devices.opened(index).capabilities, group_size=size)
+            capabilities = replace(findings.without(whole, whole.turned_off | lost) if lost else whole, group_size=size)
             if capabilities == tried:
                 raise
 

@@ -19,6 +19,7 @@ from anygpu.runtime import cache
 
 #: The fast paths that can be turned off, besides each matrix instruction and those in `anygpu.families.safeguards`.
 BFLOAT16_DOTS = "bfloat16 dot products"
+BLOCK_MAPS = "maps of masks"
 COMPENSATION = "float32 in pieces"
 FUSED_ATTENTION = "fused attention"
 FUSION = "fusion across operators"
@@ -26,6 +27,7 @@ LARGE_LOCAL_MEMORY = "large local memory"
 LARGE_LOOPS = "schedules of large loops"
 MATRIX_ATTENTION = "attention on matrix units"
 NARROW_BLOCKS = "narrow blocks of products"
+OVERLAPPED_ATTENTION = "overlapped attention"
 SPECTRAL_CONVOLUTION = "convolution by FFT"
 THIN_PRODUCTS = "schedules for thin products"
 TUNED_SCHEDULES = "tuned schedules"

@@ -31,7 +31,9 @@ class Tunable(NamedTuple):
     #: above 1 has been checked against a known answer.
     race: Callable[..., float]
     #: The dtype whose schedules serve the given one on a device.
-    served_as: Callable[[DType, Capabilities], DType]
+    served_as: Callable[[DType, Capabilities], DType] = lambda dtype, capabilities: dtype
+    #: Whether a candidate is meant for a shape class. Both go by their names.
+    serves: Callable[[str, str], bool] = lambda candidate, shape_class: True
 
 
 class Event(NamedTuple):
@@ -49,7 +51,7 @@ class _OutOfTime(Exception):
 
 
 class _Search:
-    """For one dtype. Each candidate meets every shape class before the next one does, since they share its program."""
+    """For one dtype. Each candidate meets all its shape classes before the next does, since they share its program."""
 
     def __init__(
         self, tunable: Tunable, dtype: DType, capabilities: Capabilities, classes: Sequence[str], deadline: float
@@ -68,7 +70,7 @@ class _Search:
         return list(dict.fromkeys([*winners, *self._tunable.table.candidates(self._dtype, self._capabilities)]))
 
     def attempt(self, candidate: str, report: Callable[[Event], None]) -> None:
-        for name in list(self._classes):
+        for name in [each for each in self._classes if self._tunable.serves(candidate, each)]:
             trouble = None
             try:
                 self._speedups[name][candidate] = self._speedup(candidate, name)

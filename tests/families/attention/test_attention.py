@@ -12,10 +12,14 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from anygpu.backend.device import devices
-from anygpu.families.attention import settings as tuning
+from anygpu.backend.operators.table import dtype_of
+from anygpu.families.attention import settings
+from anygpu.runtime.errors import Unsuitable
+from anygpu.runtime.programs import Programs
 
 attention = functional.scaled_dot_product_attention
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
+exhaustive = functools.partial(pytest.param, marks=pytest.mark.exhaustive)
 
 #: Norm-wise. Half precision rounds the weights and the results.
 TOLERANCES = {torch.float32: 1e-6, torch.float16: 2**-10, torch.bfloat16: 2**-7}
@@ -130,19 +134,28 @@ def test_head_sizes(device, dtype, size, value_size):
     check(device, operands(dtype, size, value_size=value_size), is_causal=True)
 
 
-@pytest.mark.slow
+@pytest.mark.parametrize("device", [slow(NATIVE), exhaustive(MINIMAL)])
+def test_the_widest_heads_are_fused_where_their_scores_would_be_large(monkeypatch, device):
+    monkeypatch.setattr(settings, "_SCORES_PART", 1 << 40)
+    inputs = operands(torch.float32, 512, batch=(1,), heads=(1, 1))
+    check(device, inputs)
+    assert fused(*(each.to(device).requires_grad_() for each in inputs)).grad_fn.name() == "AttentionBackward"
+
+
 @pytest.mark.parametrize(
-    ("device", "size", "shapes"),
+    ("profile", "dtype"),
     [
-        (HOPPER, 64, tuning._WARPGROUP_SHAPES[1, 64]),
-        pytest.param(HOPPER, 128, tuning._WARPGROUP_SHAPES[1, 128], marks=pytest.mark.exhaustive),
-        pytest.param(HOPPER, 16, tuning._SHAPES[1, 64], marks=pytest.mark.exhaustive),
+        slow("rdna3", torch.bfloat16),
+        *(exhaustive(profile, torch.float16) for profile in ("volta", "turing", "rdna4", "cdna3", "battlemage")),
+        *(exhaustive(profile, torch.bfloat16) for profile in ("cdna1", "alchemist")),
     ],
 )
-def test_the_tiles_of_real_chips(monkeypatch, device, size, shapes):
-    monkeypatch.setattr(tuning, "_EMULATED_SHAPES", shapes)
-    monkeypatch.setattr(tuning, "_LARGEST_EMULATED_HEAD", size)
-    check(device, operands(torch.float16, size, batch=(1,), heads=(2, 1), lengths=(210, 277)), is_causal=True)
+def test_other_chips_matrix_units(under, profile, dtype):
+    device, mask = under(profile), torch.ones(131, 101).tril(20).bool() & (torch.rand(131, 101) > 0.1)
+    assert settings.on_matrix_units(
+        settings.Sizes(2, 2, 1, 131, 101, 32, 16), dtype_of(dtype), devices.opened(device).capabilities
+    )
+    check(device, operands(dtype, 32, heads=(2, 1), value_size=16), mask=mask)
 
 
 @pytest.mark.slow
@@ -180,10 +193,65 @@ def test_additive_masks(device, dtype, size):
     check(device, operands(dtype, size), mask=mask)
 
 
+def masks_with_structure(queries, keys):
+    causal = torch.ones(queries, keys, dtype=torch.bool).tril()
+    hole = causal.clone()
+    hole[-1, 0] = False
+    documents = torch.arange(queries)[:, None] // 150 == torch.arange(keys) // 70
+    padded = torch.stack([causal & (torch.arange(keys) >= 140), ~causal])[:, None]
+    return (
+        causal,
+        causal.triu(-40),
+        hole,
+        documents,
+        padded,
+        causal.new_ones(queries, keys),
+        ~causal.new_ones(queries, keys),
+    )
+
+
+@pytest.mark.parametrize(("device", "dtype", "size"), [CPU, slow(*FMA), slow(*HALF), exhaustive(*WGMMA)])
+def test_masks_that_hide_whole_blocks(device, dtype, size):
+    inputs = operands(dtype, size, lengths=(261, 203))
+    for mask in (masks := masks_with_structure(261, 203)):
+        check(device, inputs, mask=mask)
+    check(device, inputs, mask=masks[3], is_causal=True)
+
+
+@pytest.mark.parametrize(("device", "dtype", "size"), [slow(*CPU), FMA])
+def test_additive_masks_that_hide_whole_blocks(device, dtype, size):
+    masks = masks_with_structure(261, 203)
+    for seen, hidden in (masks[1], -math.inf), (masks[4], torch.finfo().min):
+        mask = torch.where(seen, 0, hidden)
+        mask[..., 100, 70] = 1.5
+        check(device, operands(dtype, size, lengths=(261, 203)), mask=mask)
+
+
+@pytest.mark.parametrize(("device", "dtype", "size"), [CPU, slow(*FMA), slow(*HALF)])
+def test_hidden_blocks_are_never_visited(device, dtype, size):
+    """A weight of zero would still spread NaN."""
+    inputs, mask = operands(dtype, size, lengths=(131, 261)), torch.ones(131, 261, dtype=torch.bool)
+    mask[:, 64:192] = False
+    clean = results(functools.partial(fused, mask=mask), inputs, device)
+    for operand in inputs[1:]:
+        operand[:, :, 64:192] = math.nan
+    torch.testing.assert_close(results(functools.partial(fused, mask=mask), inputs, device), clean, rtol=0, atol=0)
+
+
+def test_a_causal_mask_gives_the_bits_of_is_causal():
+    inputs, mask = operands(torch.float32, 32), torch.ones(131, 101, dtype=torch.bool).tril()
+    masked, causal = (
+        results(functools.partial(fused, **each), inputs, NATIVE) for each in ({"mask": mask}, {"is_causal": True})
+    )
+    # The keys' pass may start its chunks elsewhere.
+    torch.testing.assert_close(masked[:2], causal[:2], rtol=0, atol=0)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("shape", [(2, 1, 1, 101), (131, 1)])
 def test_masks_that_broadcast_along_a_sequence(shape):
-    check(NATIVE, operands(torch.float32, 32), mask=torch.rand(shape) > 0.3)
+    for mask in torch.rand(shape) > 0.3, torch.arange(math.prod(shape)).view(shape) % 150 < 30:
+        check(NATIVE, operands(torch.float32, 32), mask=mask)
 
 
 def kept_by_dropout(device, dtype, size, probability):
@@ -380,6 +448,22 @@ def test_forward_mode_differentiation():
     inputs = operands(torch.float32, 32)
     actual = tangent(fused, *(each.to(NATIVE) for each in inputs))
     assert_near([actual], [tangent(reference, *(each.double() for each in inputs))], 1e-5)
+
+
+@pytest.mark.slow
+def test_gradients_that_the_driver_refuses_on_the_matrix_units_take_fma(monkeypatch):
+    wanted, refused = Programs._wanted, set()
+
+    def refusing(programs, call):
+        if call.name == "key_gradients_kernel" and hasattr(call.arguments[0], "atom"):
+            refused.add(call.key)
+            raise Unsuitable("the driver refuses", call.group_size // 2)
+        return wanted(programs, call)
+
+    monkeypatch.setattr(Programs, "_wanted", refusing)
+    # No other test has a program for these sizes.
+    check(AMPERE, operands(torch.float16, 16, value_size=32, lengths=(33, 35)))
+    assert refused
 
 
 def test_the_operator_refuses_shapes_that_do_not_fit():

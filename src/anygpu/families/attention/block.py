@@ -10,13 +10,42 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
+from anygpu.families.attention.masks import ANY_STATE
 from anygpu.lang.control import Variable, thread_id
 from anygpu.lang.layout import Layout
+from anygpu.lang.memory import Pointer
 from anygpu.lang.streams.rows import Matrix
-from anygpu.lang.values import Int, Value
+from anygpu.lang.values import Int, Value, as_value
 from anygpu.lang.view import Span
 
 Combine = Callable[[Value, Value], Value]
+
+
+class Visit(NamedTuple):
+    """A chunk's first row, and what the mask does there, as `masks` names it."""
+
+    start: Value
+    state: Value
+
+
+class Route(NamedTuple):
+    """The steps along the other side that a block takes: all of a span, or those that a line of `Visits` lists."""
+
+    span: Span
+    step: int
+    line: Pointer | None = None
+
+    def positions(self) -> Span:
+        """What a stream counts through, `step` at a time."""
+        if self.line is None:
+            return self.span
+        return Span(as_value(0), self.line.load(0, valid=self.span.start < self.span.stop) * self.step)
+
+    def visit(self, position: Value, *, exists: Value | bool = True) -> Visit:
+        if self.line is None:
+            return Visit(position, as_value(ANY_STATE))
+        entry = self.line.load(1 + position // self.step, valid=exists)
+        return Visit(entry & ~ANY_STATE, entry & ANY_STATE)
 
 
 class Cell(NamedTuple):
@@ -25,6 +54,9 @@ class Cell(NamedTuple):
     column: Int
     #: Where sheets of this shape keep the cell.
     place: Any
+    #: The column in two parts: the work-item's first, and an offset that all work-items have in common.
+    first_column: Int
+    offset: Int
 
 
 class Sheet(Protocol):
@@ -45,14 +77,14 @@ class RowBlock(Protocol):
     def hold(self, matrix: Matrix) -> Any:
         """The block's own rows of a matrix, ready for `dots`."""
 
-    def stream(self, span: Span, *matrices: Matrix) -> Iterator[tuple[Value, Sequence[Any]]]:
-        """Each chunk's first row, and the chunk of each matrix."""
+    def stream(self, route: Route, *matrices: Matrix) -> Iterator[tuple[Visit, Sequence[Any]]]:
+        """Each chunk's place, and the chunk of each matrix."""
 
     def dots(self, held: Any, chunk: Any) -> Sheet:
         """held · chunkᵀ"""
 
-    def wait(self) -> None:
-        """Products may run in the background until this is called, or the chunk's turn ends."""
+    def wait(self, sheet: Any) -> None:
+        """Lets the sheet's product finish, and all earlier ones. Until then, or the turn's end, they may run on."""
 
     def zeros(self, size: int) -> Sheet: ...
 
@@ -82,6 +114,32 @@ class AddingBlock(RowBlock, Protocol):
         """
 
 
+class Total:
+    """Adds up weights · chunk over a stream."""
+
+    def __init__(self, block: RowBlock, size: int) -> None:
+        self._block, self.sums = block, block.zeros(size)
+
+    def catch_up(self, chunk: Any) -> None:
+        """Called in each turn, once its scores are under way. A product that was put off starts here."""
+
+    def add(self, weights: Any, chunk: Any) -> None:
+        self._block.add_product(self.sums, weights, chunk)
+
+    def finished(self) -> Sheet:
+        return self.sums
+
+
+class OverlappingBlock(RowBlock, Protocol):
+    """Keeps the matrix units busy during the softmax. Its stream starts to load when it is made."""
+
+    def late_total(self, size: int) -> Total:
+        """One that puts each product off until the next turn."""
+
+    def row_dots(self, first: Matrix, second: Matrix) -> list[Value]:
+        """For each of the block's rows, the dot product of that row in two matrices."""
+
+
 class AttentionSchedule(Protocol):
     @property
     def group_size(self) -> int: ...
@@ -93,6 +151,14 @@ class AttentionSchedule(Protocol):
     @property
     def chunk(self) -> int:
         """How many rows it meets at a time."""
+
+    @property
+    def step(self) -> int:
+        """How many rows it loads at a time, or skips."""
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether its blocks are `OverlappingBlock`s."""
 
     def block(self, first_row: Value) -> RowBlock: ...
 
@@ -110,7 +176,7 @@ class RegisterSheet:
         for column in sorted({column for _, column in self.registers}):
             index = lane_column + column
             for position, row in enumerate(rows):
-                yield Cell(position, index, (row, column))
+                yield Cell(position, index, (row, column), lane_column, column)
 
     def __getitem__(self, cell: Cell) -> Value:
         return self.registers[cell.place].get()

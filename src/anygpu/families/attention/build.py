@@ -16,14 +16,15 @@ from anygpu.compiler.graph import Node
 from anygpu.compiler.index import Affine, Index
 from anygpu.compiler.instructions import index_type
 from anygpu.compiler.steps import Handwritten
-from anygpu.families.attention import passes, settings
+from anygpu.families.attention import masks, passes, settings, space
 from anygpu.families.attention.block import AttentionSchedule
 from anygpu.families.attention.operands import SIZE_MULTIPLE, SUMMARY_SIZE, Heads
-from anygpu.families.attention.problem import DROPOUT_BITS, Dropout, Grid, Mask, Problem, Share
+from anygpu.families.attention.problem import DROPOUT_BITS, Dropout, Grid, Problem, Share
+from anygpu.families.launching import flattened
 from anygpu.families.matmul import three_pieces
-from anygpu.lang.arguments import Buffer, Divisor, Parameter, stride_argument
+from anygpu.lang.arguments import Buffer, Divisor, Parameter
 from anygpu.lang.capabilities import Capabilities
-from anygpu.lang.dtypes import bfloat16, bool_, float32, int32
+from anygpu.lang.dtypes import DType, bfloat16, bool_, float32, int32
 from anygpu.lang.formulas import gcd
 from anygpu.lang.kernel import KernelCall
 from anygpu.lang.streams.staged import VECTOR_BYTES
@@ -32,6 +33,10 @@ from anygpu.lang.values import Value, call, decode_half, where
 #: Operands that are split stay below this. A term of a gradient has three of them as factors, and must not overflow
 #: though it is `three_pieces.LIFT` times too large.
 _LARGEST_SPLIT = 2.0**24
+
+
+#: Replaces some of the default schedules of a problem.
+Tune = Callable[[settings.Schedules, settings.Sizes, DType, Capabilities], settings.Schedules]
 
 
 class Options(NamedTuple):
@@ -129,14 +134,6 @@ def _heads(node: Node) -> Heads:
     return Heads(buffer, origin, strides[0], strides[1], strides[2], Parameter(node.shape[2]), node.shape[3])
 
 
-def _mask(node: Node) -> Mask:
-    place = node.graph.realize(node)
-    dtype = index_type(place.storage.length)
-    batch, head, *inner = (s if extent > 1 else 0 for s, extent in zip(place.strides, node.shape, strict=True))
-    strides = Parameter(batch, dtype), Parameter(head, dtype), *(stride_argument(each, dtype) for each in inner)
-    return Mask(Buffer(place.storage, node.dtype, "mask"), Parameter(place.offset, dtype), strides)
-
-
 def _dropout(seed: Node, probability: float) -> Dropout:
     place = seed.graph.realize(seed)
     threshold = Parameter(round(probability * 2**DROPOUT_BITS), float32.bits, "threshold")
@@ -144,27 +141,30 @@ def _dropout(seed: Node, probability: float) -> Dropout:
     return Dropout(Buffer(place.storage, seed.dtype, "seed"), Parameter(place.offset), threshold, gain)
 
 
-def sizes_of(query: Node, value: Node) -> settings.Sizes:
+def sizes_of(query: Node, value: Node, options: Options) -> settings.Sizes:
     (batch, heads, queries, key_size), (_, key_heads, keys, value_size) = map(_padded_shape, (query, value))
-    return settings.Sizes(batch, heads, key_heads, queries, keys, key_size, value_size)
+    return settings.Sizes(batch, heads, key_heads, queries, keys, key_size, value_size, options.seed is not None)
 
 
 class _Attention:
-    def __init__(self, query: Node, value: Node, options: Options, capabilities: Capabilities) -> None:
+    def __init__(self, query: Node, value: Node, options: Options, capabilities: Capabilities, tune: Tune) -> None:
         self._graph, self._options, self._dtype = query.graph, options, query.dtype
-        self._sizes, self._capabilities = sizes_of(query, value), capabilities
+        self._sizes, self._capabilities = sizes_of(query, value, options), capabilities
+        self._tuned = lambda schedules: tune(schedules, self._sizes, self._dtype, capabilities)
+        self._lookahead = 0 if options.is_causal else self._sizes.keys
 
     def _problem(self, share: Share | None) -> Problem:
         sizes, options = self._sizes, self._options
+        is_added = options.mask and options.mask.dtype is not bool_
         return Problem(
             queries=Parameter(sizes.queries, name="queries"),
             keys=Parameter(sizes.keys, name="keys"),
             key_heads=Parameter(sizes.key_heads, name="key_heads"),
             group=Divisor.of(sizes.heads // sizes.key_heads),
-            lookahead=Parameter(0 if options.is_causal else sizes.keys, name="lookahead"),
+            lookahead=Parameter(self._lookahead, name="lookahead"),
             scale=Parameter(options.scale, float32, "scale"),
-            to_exponent=Parameter(math.log2(math.e) * (1 if options.mask else options.scale), float32, "to_exponent"),
-            mask=_mask(options.mask) if options.mask else None,
+            to_exponent=Parameter(math.log2(math.e) * (1 if is_added else options.scale), float32, "to_exponent"),
+            mask=masks.Mask.of(options.mask) if options.mask else None,
             dropout=_dropout(options.seed, options.dropout) if options.seed else None,
             share=share,
         )
@@ -176,12 +176,20 @@ class _Attention:
         fast = settings.on_matrix_units(sizes, self._dtype, self._capabilities)
         rows = [_heads(_as_rows(node)) for node in operands]
         if fast is None or self._dtype.is_half:
-            yield fast or plain, self._problem(None), rows
+            yield self._tuned(fast or plain), self._problem(None), rows
             return
         pieces = [_heads(_in_pieces(node)) for node in operands]
         flags = Buffer(graph.realize(_extreme_heads(operands, sizes.key_heads)).storage, bool_, "is_extreme")
-        yield fast, self._problem(Share(flags, wanted=False)), pieces
+        yield self._tuned(fast), self._problem(Share(flags, wanted=False)), pieces
         yield plain, self._problem(Share(flags, wanted=True)), rows
+
+    def _visits(self, schedule: AttentionSchedule, *, by_key: bool) -> masks.Visits | None:
+        sizes, mask = self._sizes, self._options.mask
+        if not (mask and settings.maps_masks(sizes, self._graph.capabilities)):
+            return None
+        own, other = (sizes.keys, sizes.queries) if by_key else (sizes.queries, sizes.keys)
+        sides = masks.Side(own, schedule.rows), masks.Side(other, schedule.step)
+        return masks.visits(masks.visit_lists(masks.block_map(mask), *sides, self._lookahead, by_key=by_key))
 
     def add(
         self,
@@ -190,17 +198,24 @@ class _Attention:
         inputs: Sequence[Any],
         results: Sequence[Node | None],
         turns: int | None = None,
+        *,
+        also_writes: Sequence[Node] = (),
     ) -> None:
-        """For each head of the first result, `turns` workgroups: by default one for each block of its rows."""
+        """For each head of the first result, `turns` workgroups: by default one for each block of its rows.
+
+        The `inputs` begin with the problem.
+        """
         graph, sizes, written = self._graph, self._sizes, [result for result in results if result]
         batch, heads, rows, _ = written[0].shape
         turns = turns or -(-rows // schedule.rows)
         head_bytes = sizes.keys * (sizes.key_size + sizes.value_size) * self._dtype.size
         band = settings.band(batch * heads, head_bytes, graph.capabilities)
         grid = Grid(*map(Divisor.of, (heads, turns, band)))
-        arguments = schedule, grid, *inputs, *(result and _heads(result) for result in results)
+        by_key = kernel in (passes.key_gradients, passes.all_gradients)
+        problem = inputs[0]._replace(visits=self._visits(schedule, by_key=by_key))
+        arguments = schedule, grid, problem, *inputs[1:], *(result and _heads(result) for result in results)
         launch = KernelCall(kernel, arguments, batch * heads * turns, schedule.group_size)
-        storages = tuple(graph.realize(result).storage for result in written)
+        storages = tuple(graph.realize(result).storage for result in (*written, *also_writes))
         # Counts every score, masked or not, and one product over the keys' size and one over the values'.
         operations = 2 * batch * sizes.heads * sizes.queries * sizes.keys * (sizes.key_size + sizes.value_size)
         graph.add(Handwritten(launch, storages, operations))
@@ -235,10 +250,16 @@ def _summaries(upstream: Node, output: Node, softmax: Node) -> Node:
 
 
 def attend(
-    query: Node, key: Node, value: Node, options: Options, like: Node, capabilities: Capabilities
+    query: Node,
+    key: Node,
+    value: Node,
+    options: Options,
+    like: Node,
+    capabilities: Capabilities,
+    tune: Tune = space.tuned,
 ) -> tuple[Node, Node]:
     """The output, in the empty node `like` if that suits the kernel, and the two numbers of each row's softmax."""
-    attention = _Attention(query, value, options, capabilities)
+    attention = _Attention(query, value, options, capabilities, tune)
     output, softmax = _room_for(like), query.graph.empty((*query.shape[:3], 2), float32)
     for schedules, problem, operands in attention.routes(query, key, value):
         attention.add(passes.attend, schedules.forward, (problem, passes.Inputs(*operands)), (output, softmax))
@@ -253,20 +274,26 @@ def gradients(
     options: Options,
     like: Sequence[Node],
     capabilities: Capabilities,
+    tune: Tune = space.tuned,
 ) -> list[Node]:
     """Of the query, key and value in `inputs`, in the empty nodes `like` if those suit the kernels."""
     query, key, value = inputs
-    attention, summaries = (
-        _Attention(query, value, options, capabilities),
-        _heads(_summaries(upstream, output, softmax)),
+    attention = _Attention(query, value, options, capabilities, tune)
+    routes = list(attention.routes(query, key, value, upstream))
+    first = routes[0][0].by_query
+    # Where the pass for the queries finds the summaries, it spares a launch that reads the upstream gradient once more.
+    saved = passes.Saved(_heads(_as_rows(output)), _heads(flattened(softmax))) if first and first.overlaps else None
+    summaries = (
+        query.graph.empty((*query.shape[:3], SUMMARY_SIZE), float32) if saved else _summaries(upstream, output, softmax)
     )
     of_query, of_key, of_value = (_room_for(result) for result in like)
-    for schedules, problem, (*operands, gradient) in attention.routes(query, key, value, upstream):
-        given = problem, passes.Inputs(*operands), passes.Upstream(gradient, summaries)
+    for schedules, problem, (*operands, gradient) in routes:
+        given = problem, passes.Inputs(*operands), passes.Upstream(gradient, _heads(summaries))
         if schedules.by_query is None:
             of_query = attention.add_single_pass(schedules.by_key, given, of_key, of_value)
             continue
-        attention.add(passes.query_gradient, schedules.by_query, given, [of_query])
+        found = [summaries] if saved else []
+        attention.add(passes.query_gradient, schedules.by_query, (*given, saved), [of_query], also_writes=found)
         for results in [(of_key, of_value)] if schedules.joint else [(of_key, None), (None, of_value)]:
             attention.add(passes.key_gradients, schedules.by_key, given, results)
     return [_trimmed(room, result) for room, result in zip((of_query, of_key, of_value), like, strict=True)]

@@ -12,16 +12,25 @@ logarithm of the total, and δ. The first two are kept apart, since a huge peak 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from typing import NamedTuple, cast
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, cast
 
-from anygpu.families.attention.block import AddingBlock, AttentionSchedule, RowBlock, Sheet
+from anygpu.families.attention.block import (
+    AddingBlock,
+    AttentionSchedule,
+    Cell,
+    OverlappingBlock,
+    RowBlock,
+    Sheet,
+    Total,
+    Visit,
+)
 from anygpu.families.attention.operands import Heads
 from anygpu.families.attention.problem import Grid, Pairs, Problem
 from anygpu.lang.control import Variable, loop
 from anygpu.lang.dtypes import float32
 from anygpu.lang.streams.rows import Matrix
-from anygpu.lang.values import Value, call, literal, minimum, multiply_add, where
+from anygpu.lang.values import Value, as_value, call, literal, minimum, multiply_add, where
 
 #: Peaks start here and not at minus infinity, so that a fully masked row gets weights of zero and not NaN.
 _LOWEST = -(2 - 2.0**-23) * 2.0**127
@@ -40,6 +49,13 @@ class Upstream(NamedTuple):
     summaries: Heads
 
 
+class Saved(NamedTuple):
+    """The forward pass's results."""
+
+    output: Heads
+    softmax: Heads
+
+
 class _Queries:
     """A workgroup's block of queries."""
 
@@ -50,6 +66,14 @@ class _Queries:
         number = grid.blocks.value - where(problem.is_mine(*self.key_head), turn + 1, 0)
         self.block = schedule.block(number * schedule.rows)
         self.pairs = Pairs(problem, schedule, self.block, number * schedule.rows, self.head, by_key=False)
+        self._overlaps = schedule.overlaps
+
+    def total(self, size: int) -> Total:
+        return cast(OverlappingBlock, self.block).late_total(size) if self._overlaps else Total(self.block, size)
+
+    def chunks(self, inputs: Inputs) -> Iterator[tuple[Visit, Sequence[Any]]]:
+        """Of the keys and the values."""
+        return self.block.stream(self.pairs.route(), inputs.key.of(*self.key_head), inputs.value.of(*self.key_head))
 
 
 def _for_each_row(block: RowBlock, number: float, name: str) -> list[Variable]:
@@ -76,12 +100,13 @@ def attend(
     """`softmax` receives each query's peak and the logarithm of its total."""
     own = _Queries(schedule, grid, problem)
     block, pairs = own.block, own.pairs
-    query, sums = block.hold(inputs.query.of(*own.head)), block.zeros(output.size)
+    query, weighted = block.hold(inputs.query.of(*own.head)), own.total(output.size)
     peaks, totals = _for_each_row(block, _LOWEST, "peak"), _for_each_row(block, 0, "total")
-    for start, (key, value) in block.stream(pairs.span(), inputs.key.of(*own.key_head), inputs.value.of(*own.key_head)):
+    for visit, (key, value) in own.chunks(inputs):
         scores = block.dots(query, key)
-        block.wait()
-        pairs.apply_masks(scores, start)
+        weighted.catch_up(value)
+        block.wait(scores)
+        pairs.apply_masks(scores, visit)
         old_peaks = [peak.get() for peak in peaks]
         for cell in scores.cells():
             peaks[cell.row].set(_larger(peaks[cell.row].get(), scores[cell]))
@@ -90,15 +115,17 @@ def attend(
         for peak, new_peak, total, decay in zip(peaks, new_peaks, totals, decays, strict=True):
             peak.set(new_peak)
             total.set(total.get() * decay)
-        _scale_rows(sums, decays)
         added = _for_each_row(block, 0, "added")
         for cell in scores.cells():
             weight = block.exp2((scores[cell] - new_peaks[cell.row]) * problem.to_exponent)
             added[cell.row].set(added[cell.row].get() + weight)
-            scores[cell] = where(pairs.is_kept(cell, start), weight, 0)
+            scores[cell] = where(pairs.is_kept(cell, visit.start), weight, 0)
         for total, more in zip(totals, added, strict=True):
             total.set(total.get() + more.get())
-        block.add_product(sums, scores, value)
+        block.wait(weighted.sums)
+        _scale_rows(weighted.sums, decays)
+        weighted.add(scores, value)
+    sums = weighted.finished()
     whole = [where(total.equals(0), 1, total) for total in block.across([t.get() for t in totals], Value.__add__)]
     _scale_rows(sums, [pairs.gain / total for total in whole])
     block.write(output.of(*own.head), sums)
@@ -113,25 +140,55 @@ def _score_gradient(pairs: Pairs, probability: Value, is_kept: Value, weight_gra
     return probability * multiply_add(where(is_kept, weight_gradient, 0), pairs.gain, -delta)
 
 
+def _summaries(own: _Queries, upstream: Upstream, saved: Saved | None) -> list[list[Value]]:
+    """The block's peaks, logarithms and δ. If they come from what was `saved`, they are stored for the keys' pass."""
+    block, summaries = own.block, upstream.summaries.of(*own.head)
+    if saved is None:
+        return [_column(block, summaries, column) for column in range(3)]
+    peaks, log_totals = (_column(block, saved.softmax.of(*own.head), column) for column in range(2))
+    deltas = cast(OverlappingBlock, block).row_dots(upstream.gradient.of(*own.head), saved.output.of(*own.head))
+    block.write_columns(summaries, peaks, log_totals, deltas, deltas)
+    return [peaks, log_totals, deltas]
+
+
 def query_gradient(
-    schedule: AttentionSchedule, grid: Grid, problem: Problem, inputs: Inputs, upstream: Upstream, result: Heads
+    schedule: AttentionSchedule,
+    grid: Grid,
+    problem: Problem,
+    inputs: Inputs,
+    upstream: Upstream,
+    saved: Saved | None,
+    result: Heads,
 ) -> None:
     own = _Queries(schedule, grid, problem)
     block, pairs = own.block, own.pairs
     query, gradient = block.hold(inputs.query.of(*own.head)), block.hold(upstream.gradient.of(*own.head))
-    peaks, log_totals, deltas = (_column(block, upstream.summaries.of(*own.head), column) for column in range(3))
-    sums = block.zeros(result.size)
-    for start, (key, value) in block.stream(pairs.span(), inputs.key.of(*own.key_head), inputs.value.of(*own.key_head)):
+    chunks, weighted = own.chunks(inputs), own.total(result.size)
+    peaks, log_totals, deltas = _summaries(own, upstream, saved)
+    for visit, (key, value) in chunks:
         scores, changes = block.dots(query, key), block.dots(gradient, value)
-        block.wait()
-        pairs.apply_masks(scores, start)
+        weighted.catch_up(key)
+        block.wait(scores if schedule.overlaps else changes)
+        pairs.apply_masks(scores, visit)
         for cell in scores.cells():
-            probability = _probability(block, problem, scores[cell], peaks[cell.row], log_totals[cell.row])
-            is_kept = pairs.is_kept(cell, start)
-            changes[cell] = _score_gradient(pairs, probability, is_kept, changes[cell], deltas[cell.row])
-        block.add_product(sums, changes, key)
+            scores[cell] = _probability(block, problem, scores[cell], peaks[cell.row], log_totals[cell.row])
+        block.wait(changes)
+        for cell in scores.cells():
+            is_kept = pairs.is_kept(cell, visit.start)
+            changes[cell] = _score_gradient(pairs, scores[cell], is_kept, changes[cell], deltas[cell.row])
+        block.wait(weighted.sums)
+        weighted.add(changes, key)
+    sums = weighted.finished()
     _scale_rows(sums, [problem.scale] * len(block.rows))
     block.write(result.of(*own.head), sums)
+
+
+def _with_summaries(block: RowBlock, scores: Sheet, summaries: Any) -> Iterator[tuple[Cell, Value]]:
+    """Each cell, with the summary of its column's query."""
+    for cell in scores.cells():
+        if cell.row == 0:
+            entries = block.row_of(summaries, cell.column)
+        yield cell, entries
 
 
 def _key_block(
@@ -154,25 +211,29 @@ def _key_block(
     for head in loop(key_head * problem.group.value, (key_head + 1) * problem.group.value, name="head"):
         pairs = Pairs(problem, schedule, block, first_row, (batch, head), by_key=True)
         matrices = (heads.of(batch, head) for heads in (inputs.query, *upstream))
-        for start, (query, gradient, summary) in block.stream(pairs.span(), *matrices):
+        for visit, (query, gradient, summary) in block.stream(pairs.route(), *matrices):
             scores = block.dots(key, query)
             changes = block.dots(value, gradient) if key_sums else None
-            block.wait()
-            pairs.apply_masks(scores, start)
-            for cell in scores.cells():
-                if cell.row == 0:
-                    peak, log_total, delta = map(block.row_of(summary, cell.column).__getitem__, range(3))
-                probability = _probability(block, problem, scores[cell], peak, log_total)
-                is_kept = pairs.is_kept(cell, start)
+            # An overlapping schedule finds the weights during the second product, and their gradients during the third.
+            early, late = (None, changes) if schedule.overlaps and not problem.dropout else (changes, None)
+            block.wait(early or scores)
+            pairs.apply_masks(scores, visit)
+            for cell, entries in _with_summaries(block, scores, summary):
+                probability = _probability(block, problem, scores[cell], entries[0], entries[1])
+                is_kept = pairs.is_kept(cell, visit.start)
                 scores[cell] = where(is_kept, probability, 0)
-                if changes:
-                    changes[cell] = _score_gradient(pairs, probability, is_kept, changes[cell], delta)
+                if early:
+                    early[cell] = _score_gradient(pairs, probability, is_kept, early[cell], entries[2])
             if value_sums:
                 block.add_product(value_sums, scores, gradient)
+            if late:
+                block.wait(late)
+                for cell, entries in _with_summaries(block, scores, summary):
+                    late[cell] = _score_gradient(pairs, scores[cell], as_value(True), late[cell], entries[2])
             if key_sums:
                 block.add_product(key_sums, changes, query)
             if of_query and add_to_queries:
-                add_to_queries(of_query(head), start, changes)
+                add_to_queries(of_query(head), visit.start, changes)
     for result, sums, factor in ((of_key, key_sums, problem.scale), (of_value, value_sums, pairs.gain)):
         if result and sums:
             _scale_rows(sums, [factor] * len(block.rows))

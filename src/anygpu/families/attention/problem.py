@@ -4,34 +4,18 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from anygpu.families.attention.block import AttentionSchedule, Cell, RowBlock, Sheet
+from anygpu.families.attention.block import AttentionSchedule, Cell, Route, RowBlock, Sheet, Visit
+from anygpu.families.attention.masks import Mask, Visits, is_triangle, needs_reading
 from anygpu.families.elementwise import random
 from anygpu.lang.arguments import Divisor, split_index
-from anygpu.lang.control import group_id, when
+from anygpu.lang.control import group_id, otherwise, when
 from anygpu.lang.dtypes import bool_, uint32, uint64
 from anygpu.lang.memory import Pointer
-from anygpu.lang.values import Int, Value, as_value, minimum, multiply_add, unify, where
+from anygpu.lang.values import Value, as_value, minimum, multiply_add, unify, where
 from anygpu.lang.view import Span
 
 #: One call of the generator serves two queries by two keys, with this many bits for each pair.
 DROPOUT_BITS = 16
-
-
-class Mask(NamedTuple):
-    """Added to the scaled scores. A boolean mask adds minus infinity where it is false."""
-
-    pointer: Pointer
-    origin: Value
-    #: Along batches, heads, queries and keys.
-    strides: tuple[Int, ...]
-
-    def at(self, *index: Value) -> Value:
-        address = self.origin
-        for entry, stride in zip(index, self.strides, strict=True):
-            if as_value(stride).literal != 0:
-                address = address + entry.to(address.dtype) * stride
-        entries = self.pointer.gather(address)
-        return where(entries, 0.0, float("-inf")) if entries.dtype is bool_ else entries
 
 
 class Dropout(NamedTuple):
@@ -59,11 +43,13 @@ class Problem(NamedTuple):
     #: A query sees the keys up to this far past its own position: zero if causal.
     lookahead: Value
     scale: Value
-    #: Turns a difference of scores into an exponent of two. It includes the scale, unless a mask needs that earlier.
+    #: Turns a difference of scores into an exponent of two. It includes the scale, unless an additive mask came first.
     to_exponent: Value
     mask: Mask | None
     dropout: Dropout | None
     share: Share | None
+    #: Where the mask has a map of blocks.
+    visits: Visits | None = None
 
     def is_mine(self, batch: Value, key_head: Value) -> Value:
         if self.share is None:
@@ -102,8 +88,13 @@ class Pairs:
         if problem.dropout:
             self._seed = problem.dropout.seed[problem.dropout.seed_index].view(uint64)
 
-    def span(self) -> Span:
+    def route(self) -> Route:
         """The part of the other side that the block meets."""
+        visits, schedule = self._problem.visits, self._schedule
+        line = visits.line(*self._head, self._first_row // schedule.rows) if visits else None
+        return Route(self._span(), schedule.step, line)
+
+    def _span(self) -> Span:
         problem, first = self._problem, self._first_row
         if self._by_key:
             start = first - minimum(first, problem.lookahead)
@@ -115,23 +106,52 @@ class Pairs:
         own, other = self._rows[cell.row], start + cell.column
         return (other, own) if self._by_key else (own, other)
 
-    def apply_masks(self, scores: Sheet, start: Value) -> None:
-        """`start` is where the chunk begins."""
-        problem, schedule = self._problem, self._schedule
-        if mask := problem.mask:
+    def _entry(self, mask: Mask, cell: Cell, start: Value) -> Value:
+        """Any number for a pair beyond the lengths."""
+        problem, (query, key) = self._problem, self._pair(cell, start)
+        query, key = minimum(query, problem.queries - 1), minimum(key, problem.keys - 1)
+        if self._rows[cell.row].width > 1:
+            return mask.at(*self._head, query, key)
+        first = start + cell.first_column
+        if self._by_key:
+            return mask.beside((*self._head, first, key), 2, cell.offset, problem.queries - first > cell.offset)
+        return mask.beside((*self._head, query, first), 3, cell.offset, problem.keys - first > cell.offset)
+
+    def _add_mask(self, mask: Mask, scores: Sheet, visit: Visit) -> None:
+        problem, is_boolean = self._problem, mask.pointer.dtype is bool_
+        with when(needs_reading(visit.state)):
             for cell in scores.cells():
-                query, key = self._pair(cell, start)
-                added = mask.at(*self._head, minimum(query, problem.queries - 1), minimum(key, problem.keys - 1))
-                scores[cell] = multiply_add(scores[cell], problem.scale, added)
+                added = self._entry(mask, cell, visit.start)
+                scores[cell] = scores[cell] + added if is_boolean else multiply_add(scores[cell], problem.scale, added)
+        if problem.visits and not is_boolean:
+            with otherwise():
+                for cell in scores.cells():
+                    scores[cell] *= problem.scale
+
+    def apply_masks(self, scores: Sheet, visit: Visit) -> None:
+        problem, schedule, start = self._problem, self._schedule, visit.start
+        if problem.mask:
+            self._add_mask(problem.mask, scores, visit)
+        lookahead = where(is_triangle(visit.state), 0, problem.lookahead) if problem.visits else problem.lookahead
         length = problem.queries if self._by_key else problem.keys
         if self._by_key:
             first_query, last_key = start, self._first_row + (schedule.rows - 1)
         else:
             first_query, last_key = self._first_row, start + (schedule.chunk - 1)
-        with when((start + schedule.chunk > length) | (last_key - first_query > problem.lookahead)):
+        with when((start + schedule.chunk > length) | (last_key - first_query > lookahead)):
+            # Each row sees the columns from, or up to, a limit of its own.
+            if self._by_key:
+                limits = [key - lookahead - start for key in self._rows]
+            else:
+                limits = [minimum(query, length - 1 - lookahead) + lookahead - start for query in self._rows]
             for cell in scores.cells():
-                query, key = self._pair(cell, start)
-                is_seen = (key - query <= problem.lookahead) & (start + cell.column < length)
+                # Compared as they are, the columns would each take a register throughout the stream.
+                offset, limit, end = (
+                    cell.offset,
+                    limits[cell.row] - cell.first_column,
+                    length - start - cell.first_column,
+                )
+                is_seen = (limit <= offset) & (end > offset) if self._by_key else limit >= offset
                 scores[cell] = where(is_seen, scores[cell], float("-inf"))
 
     def is_kept(self, cell: Cell, start: Value) -> Value:

@@ -1,27 +1,38 @@
-"""Default schedules for attention. They depend on the dtype and the head sizes, and on lengths only by one class."""
+"""Default schedules for attention. They depend on the dtype and the head sizes, and on lengths only by classes."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from anygpu.compiler.loop_settings import group_size
 from anygpu.families.attention.block import AttentionSchedule
+from anygpu.families.attention.operands import SIZE_MULTIPLE
 from anygpu.families.attention.schedules.cpu import VectorSchedule
 from anygpu.families.attention.schedules.fma import FmaSchedule
 from anygpu.families.attention.schedules.matrix import MatrixSchedule
-from anygpu.families.attention.schedules.warpgroup import WarpgroupSchedule
+from anygpu.families.attention.schedules.sliced import SlicedSchedule
+from anygpu.families.attention.schedules.warpgroup import OverlappingSchedule, WarpgroupSchedule
+from anygpu.lang.atoms import amd, intel
 from anygpu.lang.atoms.atom import Atom
 from anygpu.lang.atoms.hopper import wgmma
-from anygpu.lang.atoms.nvidia import AsyncCopy, mma_m16n8k16
+from anygpu.lang.atoms.nvidia import AsyncCopy, mma_m8n8k4, mma_m16n8k8, mma_m16n8k16
 from anygpu.lang.atoms.nvidia_lanes import Lanes
 from anygpu.lang.capabilities import Capabilities
 from anygpu.lang.dtypes import DType, bfloat16, float16
 from anygpu.lang.formulas import gcd
-from anygpu.runtime.findings import MATRIX_ATTENTION
+from anygpu.runtime.findings import BLOCK_MAPS, MATRIX_ATTENTION, OVERLAPPED_ATTENTION
 
-LARGEST_HEAD = 256
+LARGEST_HEAD = 512
+#: Beyond this size FMA serves only where separate products, which tile better, would fill this part of the memory.
+LARGEST_QUICK_HEAD, _SCORES_PART = 256, 32
+#: From these lengths on, a map of the mask repays its launches, and a large block its longer start.
+_SHORTEST_MAPPED, _SHORTEST_LONG = 256, 512
+#: Both, on a CPU, whose launches cost less beside its work, and under a profile.
+_SHORTEST_ON_CPU = 96
 #: Up to this many queries, as in generation, take a CPU's narrowest block.
 FEW_QUERIES = 8
 #: Beyond this, the sums for keys and values do not fit in registers together.
@@ -33,6 +44,10 @@ _LEAST_SPLIT_SPEEDUP = 12
 #: Each twin has two barriers, and PoCL's compile time grows steeply with their number.
 _LARGEST_EMULATED_HEAD = 32
 _WARP_LANES = 32
+#: The usual side of a sliced schedule's tiles.
+_SLICE = 64
+#: Intel's limit on the hardware threads of a workgroup.
+_MOST_TEAMS = 64
 #: The local memory in which the lanes of four emulated warps meet.
 _TWINS_BYTES = 10 << 10
 #: Bounds the memory that the sharers' sums take.
@@ -50,6 +65,8 @@ class Sizes(NamedTuple):
     #: Head sizes, after padding.
     key_size: int
     value_size: int
+    #: Whether there is dropout.
+    drops: bool = False
 
 
 class Schedules(NamedTuple):
@@ -61,14 +78,39 @@ class Schedules(NamedTuple):
     joint: bool
 
 
+_ROLES = Schedules._fields[:3]
+
+
+def _is_joint(sizes: Sizes) -> bool:
+    return max(sizes.key_size, sizes.value_size) <= _LARGEST_JOINT_HEAD
+
+
 def shortest_length(capabilities: Capabilities) -> int:
     """Fewer queries or keys leave much of a CPU's block of rows idle. Plain products serve them in linear memory."""
-    return 1 if capabilities.parallel_groups else 96
+    return 1 if capabilities.parallel_groups else _SHORTEST_ON_CPU
+
+
+def _reaches(length: int, sizes: Sizes, capabilities: Capabilities) -> bool:
+    return min(sizes.queries, sizes.keys) >= (length if capabilities.is_real_gpu else _SHORTEST_ON_CPU)
+
+
+def is_long(sizes: Sizes, capabilities: Capabilities) -> bool:
+    return _reaches(_SHORTEST_LONG, sizes, capabilities)
+
+
+def maps_masks(sizes: Sizes, capabilities: Capabilities) -> bool:
+    return _reaches(_SHORTEST_MAPPED, sizes, capabilities) and BLOCK_MAPS not in capabilities.turned_off
+
+
+def fuses_wide_heads(size: int, score_count: int, dtype: DType, capabilities: Capabilities) -> bool:
+    """For sizes beyond `LARGEST_QUICK_HEAD`, against separate products that store the scores in float32."""
+    saves_memory = 4 * score_count * _SCORES_PART > capabilities.memory_bytes
+    return size <= LARGEST_HEAD and (saves_memory or (dtype.is_half and has_matrix_units(capabilities, (dtype,))))
 
 
 def plain(sizes: Sizes, capabilities: Capabilities) -> Schedules:
     """With FMA alone."""
-    is_narrow = max(sizes.key_size, sizes.value_size) <= _LARGEST_JOINT_HEAD
+    is_narrow = _is_joint(sizes)
     if capabilities.parallel_groups:
         by_fma = FmaSchedule(group_size(capabilities))
         return Schedules(by_fma, by_fma, by_fma, is_narrow)
@@ -113,26 +155,138 @@ _WARPGROUP_SHAPES: dict[tuple[int, int], tuple[_Shape, ...]] = {
     (1, 128): (_Shape(8, 1, 64, 64, 3, True), _Shape(4, 1, 64, 64, 2, True), _Shape(4, 1, 32, 32, 3, False)),
     (3, 64): (_Shape(4, 1, 64, 64, 2, True), _Shape(8, 1, 64, 64, 2, False), _Shape(8, 1, 32, 32, 2, False)),
 }
+#: For long sequences.
+_OVERLAPPING_SHAPES: dict[tuple[int, int], tuple[_Shape, ...]] = {
+    (1, 64): (_Shape(8, 1, 128, 128, 4, True), _Shape(8, 1, 128, 128, 4, False), _Shape(8, 1, 64, 64, 3, True)),
+    (1, 128): (_Shape(8, 1, 128, 128, 3, True), _Shape(8, 1, 64, 64, 4, True), _Shape(8, 1, 64, 64, 3, False)),
+}
+#: Turing copies through its registers, and hides that behind other workgroups, which must fit in 64 KB together.
+_TURING_SHAPES: dict[tuple[int, int], tuple[_Shape, ...]] = {
+    (1, 64): (_Shape(4, 2, 32, 32, 2, True), _Shape(4, 2, 32, 32, 2, True), _Shape(4, 1, 32, 32, 2, True)),
+    (1, 128): (_Shape(8, 1, 32, 32, 2, True), _Shape(4, 1, 16, 16, 2, True), _Shape(4, 1, 16, 16, 2, True)),
+}
 _EMULATED_SHAPES = _Shape(2, 1, 16, 16, 2, True), _Shape(2, 1, 16, 16, 3, False), _Shape(2, 1, 16, 32, 2, True)
+_EMULATED_OVERLAPPING_SHAPES = (
+    _Shape(4, 1, 16, 16, 3, True),
+    _Shape(4, 1, 16, 16, 4, False),
+    _Shape(4, 1, 16, 16, 2, True),
+)
 
 
-class _Instruction(NamedTuple):
+def _held(role: str, sizes: Sizes) -> tuple[int, ...]:
+    """The head sizes of the operands whose rows a pass owns."""
+    return (sizes.key_size,) if role == "forward" else (sizes.key_size, sizes.value_size)
+
+
+def fits(schedule: AttentionSchedule, role: str, sizes: Sizes, capabilities: Capabilities) -> bool:
+    """`role` is a field of `Schedules`."""
+    needed = 0
+    if isinstance(schedule, MatrixSchedule | SlicedSchedule):
+        needed = schedule.local_bytes(_held(role, sizes)) + capabilities.emulated * _TWINS_BYTES
+    return needed <= capabilities.local_bytes and schedule.group_size <= capabilities.group_size
+
+
+class _Chained(NamedTuple):
+    """An instruction whose results are its next operand as they lie."""
+
     #: Takes the dtype, and whether to emulate.
     atom: Callable[[DType, bool], Atom]
     schedule: type[MatrixSchedule]
     shapes: dict[tuple[int, int], tuple[_Shape, ...]]
     fewest_warps: int
 
+    def _choices(
+        self, atom: Atom, dtype: DType, sizes: Sizes, capabilities: Capabilities
+    ) -> Iterator[list[MatrixSchedule]]:
+        """For each pass, its schedule and then smaller ones."""
+        (operand, pieces), emulated = (dtype, 1) if dtype.is_half else (bfloat16, 3), capabilities.emulated
+        head_sizes, most_warps = (sizes.key_size, sizes.value_size), group_size(capabilities) // _WARP_LANES
+        shapes = [each for (count, most), each in self.shapes.items() if count == pieces and max(head_sizes) <= most]
+        if not (shapes and all(map(atom.reads_lines_of, head_sizes)) and self.fewest_warps <= most_warps):
+            return
+        # Turing has neither of these instructions, and a copy's twin serves it too.
+        is_modern = atom.depth == 16
+        common = atom, operand, pieces, Lanes(emulated, is_modern), AsyncCopy(emulated or not is_modern), head_sizes
+        tiny = _EMULATED_OVERLAPPING_SHAPES if self.schedule.overlaps else _EMULATED_SHAPES
+        for role, shape in zip(_ROLES, tiny if emulated else shapes[0], strict=True):
+            shape = shape._replace(warps=min(max(shape.warps, self.fewest_warps), most_warps))
+            full = self.schedule(*common, *shape, by_key=role == "by_key")
+            if full.overlaps:
+                yield [full]
+                continue
+            small = replace(full, chunk=16, stage_rows=16, stages=2)
+            yield [full, replace(full, stage_rows=full.chunk, stages=2), small, replace(small, warps=self.fewest_warps)]
+
+    def choices(self, atom: Atom, dtype: DType, sizes: Sizes, capabilities: Capabilities) -> list[list[MatrixSchedule]]:
+        # Dropout's generator leaves neither the registers nor the time to overlap.
+        may_overlap = is_long(sizes, capabilities) and not sizes.drops
+        if self.schedule.overlaps and not (may_overlap and OVERLAPPED_ATTENTION not in capabilities.turned_off):
+            return []
+        return list(self._choices(atom, dtype, sizes, capabilities))
+
+
+class _Sliced(NamedTuple):
+    """Any other instruction, and one whose chained schedule does not fit."""
+
+    atom: Callable[[DType, bool], Atom]
+    repeats: int
+    #: The registers that a lane can spare for its sums, for its scores, and for its owned rows.
+    most_sums: int
+    most_scores: int
+    most_held: int = 0
+    #: For its sums, if there are more than 256 to a row. So many teams share those that each has few scores.
+    most_wide_sums: int = 128
+
+    def _schedule(
+        self, atom: Atom, dtype: DType, role: str, sizes: Sizes, capabilities: Capabilities
+    ) -> SlicedSchedule:
+        common = atom, dtype, Lanes(capabilities.emulated) if atom.name.startswith("mma.") else None
+        (height, breadth), lanes, held = atom.c.shape, atom.c.lane_count, _held(role, sizes)
+        if capabilities.emulated:
+            # Between them, the passes take every branch.
+            sharers = 2 if role == "by_query" else 1
+            side = max(sharers * height, SIZE_MULTIPLE)
+            return SlicedSchedule(*common, 2 // sharers, sharers, 1, side, side, role == "forward", role != "by_query")
+        of_keys = sum(held) if _is_joint(sizes) else max(held)
+        summed = {"forward": sizes.value_size, "by_query": sizes.key_size, "by_key": of_keys}[role]
+        most_teams, in_a_lane = min(capabilities.group_size // lanes, _MOST_TEAMS), self.repeats * breadth / lanes
+        needed = math.ceil(summed * in_a_lane / (self.most_wide_sums if summed > 256 else self.most_sums))
+        sharers = min(1 << (needed - 1).bit_length(), 1 << most_teams.bit_length() - 1)
+        # Where many teams share the rows, a larger workgroup keeps enough rows to repay its slices.
+        teams = max(group_size(capabilities) // lanes // sharers, min(4, most_teams // sharers))
+        least = max(sharers * height, SIZE_MULTIPLE)
+        # A pass has a sheet of scores for each operand that it holds.
+        chunk = max(min(int(self.most_scores * sharers / in_a_lane) // len(held), _SLICE), least)
+        holds = sum(held) // atom.depth * self.repeats * atom.b.element_count // 2 <= self.most_held
+        shape = teams, sharers, self.repeats, chunk, max(_SLICE, least)
+        return SlicedSchedule(*common, *shape, holds, loads_early=self.most_held > 0)
+
+    def choices(self, atom: Atom, dtype: DType, sizes: Sizes, capabilities: Capabilities) -> list[list[SlicedSchedule]]:
+        if not dtype.is_half or atom.c.lane_count * (1 + capabilities.emulated) > group_size(capabilities):
+            return []
+        return [[self._schedule(atom, dtype, role, sizes, capabilities)] for role in _ROLES]
+
 
 #: The first that the device has, and that takes the head sizes, serves.
-_INSTRUCTIONS = (
-    _Instruction(wgmma, WarpgroupSchedule, _WARPGROUP_SHAPES, fewest_warps=4),
-    _Instruction(mma_m16n8k16, MatrixSchedule, _SHAPES, fewest_warps=2),
+_INSTRUCTIONS: tuple[_Chained | _Sliced, ...] = (
+    _Chained(wgmma, OverlappingSchedule, _OVERLAPPING_SHAPES, fewest_warps=4),
+    _Chained(wgmma, WarpgroupSchedule, _WARPGROUP_SHAPES, fewest_warps=4),
+    _Chained(mma_m16n8k16, MatrixSchedule, _SHAPES, fewest_warps=2),
+    _Chained(mma_m16n8k8, MatrixSchedule, _TURING_SHAPES, fewest_warps=2),
+    _Sliced(mma_m16n8k16, 2, most_sums=64, most_scores=16),
+    _Sliced(mma_m16n8k8, 2, most_sums=64, most_scores=16),
+    _Sliced(mma_m8n8k4, 1, most_sums=64, most_scores=32, most_held=32),
+    _Sliced(amd.wmma_rdna3, 1, most_sums=64, most_scores=32, most_held=32),
+    _Sliced(amd.wmma_rdna4, 1, most_sums=64, most_scores=32, most_held=32),
+    _Sliced(partial(amd.mfma, 16), 1, most_sums=64, most_scores=16, most_held=16, most_wide_sums=64),
+    _Sliced(partial(amd.mfma, 8), 1, most_sums=64, most_scores=16, most_held=16, most_wide_sums=64),
+    _Sliced(partial(intel.dpas, 8), 1, most_sums=32, most_scores=16, most_wide_sums=32),
+    _Sliced(partial(intel.dpas, 16), 1, most_sums=32, most_scores=16, most_wide_sums=32),
 )
 
 
-def has_matrix_units(capabilities: Capabilities) -> bool:
-    atoms = (each.atom(dtype, capabilities.emulated) for each in _INSTRUCTIONS for dtype in (float16, bfloat16))
+def has_matrix_units(capabilities: Capabilities, dtypes: tuple[DType, ...] = (float16, bfloat16)) -> bool:
+    atoms = (each.atom(dtype, capabilities.emulated) for each in _INSTRUCTIONS for dtype in dtypes)
     return any(atom.name in capabilities.instructions for atom in atoms)
 
 
@@ -143,36 +297,28 @@ def _repays_splitting(sizes: Sizes, capabilities: Capabilities) -> bool:
 
 def on_matrix_units(sizes: Sizes, dtype: DType, capabilities: Capabilities) -> Schedules | None:
     """float32 goes as three bfloat16 pieces."""
-    operand, pieces = (dtype, 1) if dtype.is_half else (bfloat16, 3)
-    emulated, head_sizes = capabilities.emulated, (sizes.key_size, sizes.value_size)
-    size = max(head_sizes)
-    is_worthwhile = (
-        size <= _LARGEST_EMULATED_HEAD if emulated else pieces == 1 or _repays_splitting(sizes, capabilities)
-    )
-    if not is_worthwhile or MATRIX_ATTENTION in capabilities.turned_off:
-        return None
-    most_warps = group_size(capabilities) // _WARP_LANES
-    for instruction in (each for each in _INSTRUCTIONS if each.fewest_warps <= most_warps):
-        atom = instruction.atom(operand, emulated)
-        shapes = [each for (count, largest), each in instruction.shapes.items() if count == pieces and size <= largest]
-        if shapes and atom.name in capabilities.instructions and all(map(atom.reads_lines_of, head_sizes)):
-            break
+    if capabilities.emulated:
+        is_worthwhile = max(sizes.key_size, sizes.value_size) <= _LARGEST_EMULATED_HEAD
     else:
+        is_worthwhile = dtype.is_half or _repays_splitting(sizes, capabilities)
+    if not (is_worthwhile and capabilities.instructions) or MATRIX_ATTENTION in capabilities.turned_off:
         return None
-    common = atom, operand, pieces, Lanes(emulated), AsyncCopy(emulated), head_sizes
-    room, fewest_warps = capabilities.local_bytes - emulated * _TWINS_BYTES, instruction.fewest_warps
+    for instruction in _INSTRUCTIONS:
+        atom = instruction.atom(dtype if dtype.is_half else bfloat16, capabilities.emulated)
+        if atom.name in capabilities.instructions and (
+            choices := instruction.choices(atom, dtype, sizes, capabilities)
+        ):
+            forward, by_query, by_key = (
+                next((each for each in schedules if fits(each, role, sizes, capabilities)), None)
+                for role, schedules in zip(_ROLES, choices, strict=True)
+            )
+            if forward and by_query and by_key:
+                return Schedules(forward, by_query, by_key, _is_joint(sizes))
+    return None
 
-    def fitted(shape: _Shape, held: tuple[int, ...]) -> MatrixSchedule | None:
-        full = instruction.schedule(*common, *shape._replace(warps=min(max(shape.warps, fewest_warps), most_warps)))
-        small = replace(full, chunk=16, stage_rows=16, stages=2)
-        candidates = full, replace(full, stage_rows=full.chunk, stages=2), small, replace(small, warps=fewest_warps)
-        return next((each for each in candidates if each.local_bytes(held) <= room), None)
 
-    chosen, held = _EMULATED_SHAPES if emulated else shapes[0], (head_sizes[:1], head_sizes, head_sizes)
-    forward, by_query, by_key = map(fitted, chosen, held)
-    if not (forward and by_query and by_key):
-        return None
-    return Schedules(forward, by_query, replace(by_key, by_key=True), size <= _LARGEST_JOINT_HEAD)
+def default(sizes: Sizes, dtype: DType, capabilities: Capabilities) -> Schedules:
+    return on_matrix_units(sizes, dtype, capabilities) or plain(sizes, capabilities)
 
 
 def band(heads: int, head_bytes: int, capabilities: Capabilities) -> int:

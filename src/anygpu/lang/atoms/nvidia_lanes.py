@@ -13,6 +13,8 @@ from anygpu.lang.values import Value, call, encode_half, where
 
 class Lanes(NamedTuple):
     emulated: bool
+    #: Whether one instruction rounds two numbers, as from Ampere on.
+    packs: bool = True
 
     def exchange(self, values: Sequence[Value], distance: int) -> list[Value]:
         """The float32 values of the lane whose number differs in the bits of `distance`."""
@@ -30,7 +32,7 @@ class Lanes(NamedTuple):
 
     def pack(self, pair: Value, dtype: DType) -> Value:
         """Two float32 rounded to half precision, in one word with the first in its low half."""
-        if self.emulated:
+        if self.emulated or not self.packs:
             return encode_half(pair, dtype).view(uint32)
         template = f"cvt.rn.{'bf16' if dtype is bfloat16 else 'f16'}x2.f32 %0, %1, %2;"
         return assembly(template, pair[1], pair[0], results=[uint32])[0]

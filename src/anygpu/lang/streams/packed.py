@@ -125,7 +125,11 @@ class Panel(NamedTuple):
         return Tile(panel, depth.length, pitch, row_major)
 
 
-def _pack_abreast(panels: Sequence[Panel], depth: Span, most_depth: int) -> list[Tile]:
+def pack_abreast(panels: Sequence[Panel], depth: Span, most_depth: int) -> list[Tile]:
+    """Packs a line of each panel in turn, so that memory serves them all at once.
+
+    That needs panels whose columns are contiguous, both in the view and as they are to lie.
+    """
     rooms = [_room(each.view, each.most_rows, most_depth, each.width, row_major=False) for each in panels]
     for line in loop(0, depth.length, name="line"):
         for panel, (room, pitch) in zip(panels, rooms, strict=True):
@@ -134,11 +138,7 @@ def _pack_abreast(panels: Sequence[Panel], depth: Span, most_depth: int) -> list
     return [Tile(room, depth.length, pitch, row_major=False) for room, pitch in rooms]
 
 
-def packed_stream(panels: Sequence[Panel], span: Span, step: Int, *, most_step: int, abreast: bool = False) -> Slices:
-    """`abreast` packs a line of each panel in turn, so that memory serves them all at once.
-
-    That needs panels whose columns are contiguous, both in the view and as they are to lie.
-    """
+def packed_stream(panels: Sequence[Panel], span: Span, step: Int, *, most_step: int) -> Slices:
     for k in loop(*span, step, name="k"):
         part = Span(k, minimum(k + step, span.stop))
-        yield k, _pack_abreast(panels, part, most_step) if abreast else [each.pack(part, most_step) for each in panels]
+        yield k, [each.pack(part, most_step) for each in panels]

@@ -59,10 +59,10 @@ class RowCopier(NamedTuple):
     matrix: Matrix
     staging: Staging
 
-    def _shares(self, width: int) -> Iterator[tuple[tuple[Value, Value], tuple[int, int]]]:
+    def _shares(self, width: int, most_across: int = 8) -> Iterator[tuple[tuple[Value, Value], tuple[int, int]]]:
         """The vectors that this lane moves: its place, and each one's offset."""
         rows, size = self.staging.rows, self.matrix.size
-        across = math.gcd(size // width, 8)
+        across = math.gcd(size // width, most_across)
         down = group_size() // across
         lane_row, lane_column = thread_id() // across, thread_id() % across * width
         for row in range(0, rows, down):
@@ -82,7 +82,8 @@ class RowCopier(NamedTuple):
     def copy(self, k: Value, tile: Tile) -> None:
         """At once, through the registers, which widen half precision to float32."""
         width = VECTOR_BYTES // self.staging.dtype.size
-        for lane, offset in self._shares(width):
+        # Few long rows would leave most lanes idle.
+        for lane, offset in self._shares(width, max(8, group_size() // self.staging.rows)):
             row, column = moved(lane, offset)
             copied = self.matrix.load(k + row, column, width)
             tile.pointer.store(tile.index(row, column), copied, aligned=True)

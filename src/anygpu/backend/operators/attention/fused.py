@@ -19,6 +19,7 @@ from anygpu.compiler.graph import Node
 from anygpu.families.attention import build as attention
 from anygpu.families.attention.record import proven_for
 from anygpu.families.attention.settings import LARGEST_HEAD
+from anygpu.lang.capabilities import Capabilities
 from anygpu.lang.dtypes import float32
 
 _OPERANDS = "Tensor query, Tensor key, Tensor value"
@@ -121,10 +122,14 @@ def _checked(query: Node, key: Node, value: Node, arguments: Sequence[Any]) -> a
     return options
 
 
+def _proven(query: Node, value: Node, options: attention.Options) -> Capabilities:
+    return proven_for(attention.sizes_of(query, value, options), query.dtype, query.graph.capabilities)
+
+
 @lowers(FORWARD, meta=_forward_shapes)
 def _forward(call: Call, query: Node, key: Node, value: Node, *options: Any) -> tuple[Node, Node]:
     checked = _checked(query, key, value, options)
-    return attention.attend(query, key, value, checked, call.empty(call.result[0]), proven_for(query, value))
+    return attention.attend(query, key, value, checked, call.empty(call.result[0]), _proven(query, value, checked))
 
 
 @lowers(BACKWARD, meta=_backward_shapes)
@@ -133,6 +138,8 @@ def _backward(
 ) -> list[Node]:
     checked = _checked(query, key, value, options)
     require(upstream.shape == output.shape == (*query.shape[:3], value.shape[3]))
-    require(softmax.shape == (*query.shape[:3], 2) and upstream.dtype is query.dtype)
+    require(softmax.shape == (*query.shape[:3], 2) and upstream.dtype is output.dtype is query.dtype)
+    require(softmax.dtype is float32)
     like = [call.empty(result) for result in call.result]
-    return attention.gradients(upstream, (query, key, value), output, softmax, checked, like, proven_for(query, value))
+    capabilities = _proven(query, value, checked)
+    return attention.gradients(upstream, (query, key, value), output, softmax, checked, like, capabilities)

@@ -50,8 +50,13 @@ def _operands_suit(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, 
         (heads % key_heads == 0 if enable_gqa else key_heads in (1, heads))
         and (keys[:-3] == queries[:-3] or _broadcasts(keys[:-3], queries[:-3]))
         and queries[-1] == keys[-1]
-        and max(keys[-1], values[-1]) <= settings.LARGEST_HEAD
+        and ((size := max(keys[-1], values[-1])) <= settings.LARGEST_QUICK_HEAD or _fuses_wide(size, query, key))
     )
+
+
+def _fuses_wide(size: int, query: torch.Tensor, key: torch.Tensor) -> bool:
+    scores, capabilities = math.prod(query.shape[:-1]) * key.size(-2), devices.opened(query.device.index).capabilities
+    return settings.fuses_wide_heads(size, scores, dtype_of(query.dtype), capabilities)
 
 
 def _is_trusted(device: Device, dtype: torch.dtype) -> bool:

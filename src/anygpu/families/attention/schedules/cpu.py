@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from anygpu.families.attention.block import Cell, Combine
+from anygpu.families.attention.block import Cell, Combine, Route, Visit
 from anygpu.families.attention.operands import SUMMARY_SIZE
 from anygpu.families.elementwise import special
 from anygpu.lang.atoms.atom import fma
@@ -17,8 +17,7 @@ from anygpu.lang.control import free_registers, loop
 from anygpu.lang.dtypes import float32
 from anygpu.lang.layout import Digit, Layout
 from anygpu.lang.memory import array
-from anygpu.lang.streams import Slices
-from anygpu.lang.streams.packed import Panel, packed_stream, transposed
+from anygpu.lang.streams.packed import Panel, pack_abreast, transposed
 from anygpu.lang.streams.rows import Matrix
 from anygpu.lang.tile import RegisterTile, Tile
 from anygpu.lang.values import Int, Value, as_value, lane_numbers, literal, minimum, vector
@@ -33,6 +32,7 @@ class VectorSchedule:
     #: The columns of a sheet that a product keeps in registers.
     register_columns: int
     chunk: int
+    overlaps = False
 
     @property
     def group_size(self) -> int:
@@ -41,6 +41,10 @@ class VectorSchedule:
     @property
     def rows(self) -> int:
         return self.vectors * self.width
+
+    @property
+    def step(self) -> int:
+        return self.chunk
 
     def block(self, first_row: Value) -> _Block:
         return _Block(self, first_row)
@@ -60,7 +64,7 @@ class _Sheet:
         for first in loop(0, self.tile.columns, 2, name="column"):
             for column in (first, first + 1):
                 for row in range(self._schedule.vectors):
-                    yield Cell(row, column, self.tile.index(row * self._schedule.width, column))
+                    yield Cell(row, column, self.tile.index(row * self._schedule.width, column), 0, column)
 
     def __getitem__(self, cell: Cell) -> Value:
         return self.tile.pointer.load(cell.place, self._schedule.width, aligned=True)
@@ -88,10 +92,13 @@ class _Block:
         whole = Span(as_value(0), as_value(matrix.size))
         return Panel(matrix.transposed_view(), whole, matrix.size, min(self._width, matrix.size), row_major=False)
 
-    def stream(self, span: Span, *matrices: Matrix) -> Slices:
+    def stream(self, route: Route, *matrices: Matrix) -> Iterator[tuple[Visit, list[Tile]]]:
         chunk, multiple = self._schedule.chunk, self._schedule.register_columns
-        padded = Span(span.start, span.start + (span.length + (multiple - 1) & -multiple))
-        return packed_stream([self._panel(matrix) for matrix in matrices], padded, chunk, most_step=chunk, abreast=True)
+        panels = [self._panel(matrix) for matrix in matrices]
+        for position in loop(*route.positions(), chunk, name="position"):
+            visit = route.visit(position)
+            padded = minimum(route.span.stop - visit.start + (multiple - 1) & -multiple, chunk)
+            yield visit, pack_abreast(panels, Span(visit.start, visit.start + padded), chunk)
 
     def _products(self, scalars: Tile, count: Int, vectors: Tile, length: int) -> Iterator[tuple[Int, Int, Value]]:
         """Each vector of scalars · vectorsᵀ, after its row and column. The tiles have `count` and `length` rows."""
@@ -112,7 +119,7 @@ class _Block:
             sheet.tile.pointer.store(sheet.tile.index(row, column), product, aligned=True)
         return sheet
 
-    def wait(self) -> None:
+    def wait(self, sheet: _Sheet) -> None:
         """Products finish at once."""
 
     def zeros(self, size: int) -> _Sheet:

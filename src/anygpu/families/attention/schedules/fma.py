@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from anygpu.families.attention.block import Combine, RegisterSheet
+from anygpu.families.attention.block import Combine, RegisterSheet, Route, Visit
 from anygpu.families.attention.operands import SIZE_MULTIPLE
 from anygpu.lang.atoms.atom import fma
 from anygpu.lang.control import barrier, loop, thread_id, when
@@ -34,7 +34,8 @@ class FmaSchedule:
     """A smaller workgroup owns fewer rows. Each work-item holds as many sums, and adds them up in the same order."""
 
     group_size: int
-    chunk = _CHUNK
+    chunk = step = _CHUNK
+    overlaps = False
 
     @property
     def rows(self) -> int:
@@ -79,9 +80,10 @@ class _Block:
     def hold(self, matrix: Matrix) -> _Rows:
         return _Rows(matrix, self._first_row)
 
-    def stream(self, span: Span, *matrices: Matrix) -> Iterator[tuple[Value, list[_Rows]]]:
-        for start in loop(*span, _CHUNK, name="start"):
-            yield start, [_Rows(matrix, start) for matrix in matrices]
+    def stream(self, route: Route, *matrices: Matrix) -> Iterator[tuple[Visit, list[_Rows]]]:
+        for position in loop(*route.positions(), _CHUNK, name="position"):
+            visit = route.visit(position)
+            yield visit, [_Rows(matrix, visit.start) for matrix in matrices]
 
     def dots(self, held: _Rows, chunk: _Rows) -> _Sheet:
         sheet = _Sheet(self._lanes, _CHUNK, SIZE_MULTIPLE)
@@ -94,7 +96,7 @@ class _Block:
             sheet.transpose.add_product(other, own)
         return sheet
 
-    def wait(self) -> None:
+    def wait(self, sheet: _Sheet) -> None:
         """Products finish at once."""
 
     def zeros(self, size: int) -> _Sheet:

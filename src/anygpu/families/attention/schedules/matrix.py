@@ -6,10 +6,11 @@ Each warp owns whole rows. With several pieces, a row of an operand holds its fi
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from anygpu.families.attention.block import Combine, RegisterSheet
+from anygpu.families.attention.block import Combine, RegisterSheet, Route, Visit
 from anygpu.families.attention.operands import SUMMARY_SIZE
 from anygpu.families.matmul import three_pieces
 from anygpu.lang.atoms.atom import Atom
@@ -18,12 +19,10 @@ from anygpu.lang.atoms.nvidia_lanes import Lanes
 from anygpu.lang.control import Variable, loop, thread_id, when
 from anygpu.lang.dtypes import DType, float32, uint16, uint32
 from anygpu.lang.layout import Digit, Layout
-from anygpu.lang.streams import Slices
 from anygpu.lang.streams.rows import Matrix, RowCopier
 from anygpu.lang.streams.staged import Staging, asynchronous_stream, stage_bytes
 from anygpu.lang.tile import Tile
 from anygpu.lang.values import Int, Value, as_value, literal, minimum, multiply_add, vector
-from anygpu.lang.view import Span
 
 #: A lane's registers of one step along the summed axis: for each copy of the atom, for each piece.
 Fragments = list[list[list[Value]]]
@@ -57,6 +56,7 @@ class MatrixSchedule:
     holds_in_registers: bool
     #: Whether the owned rows are keys. Pieces are then multiplied in mirrored order, for the very same scores.
     by_key: bool = False
+    overlaps = False
 
     def __post_init__(self) -> None:
         if not chains(self.warp_atom):
@@ -76,6 +76,10 @@ class MatrixSchedule:
     @property
     def rows(self) -> int:
         return self.warps * self.repeats * self.warp_atom.c.shape[0]
+
+    @property
+    def step(self) -> int:
+        return self.stage_rows
 
     @property
     def terms(self) -> list[tuple[int, int]]:
@@ -100,6 +104,20 @@ class MatrixSchedule:
 
     def block(self, first_row: Value) -> WarpBlock:
         return WarpBlock(self, first_row)
+
+
+class _OnRoute(NamedTuple):
+    """A copier that takes a route's positions in place of rows."""
+
+    route: Route
+    copier: RowCopier
+
+    @property
+    def staging(self) -> Staging:
+        return self.copier.staging
+
+    def start(self, copy: AsyncCopy, k: Value, stop: Value, tile: Tile) -> None:
+        self.copier.start(copy, self.route.visit(k).start, stop, tile)
 
 
 class WarpBlock:
@@ -143,17 +161,21 @@ class WarpBlock:
 
         return {k: fragments(from_global, k) for k in range(0, size, atom.depth)}.__getitem__
 
-    def stream(self, span: Span, *matrices: Matrix) -> Slices:
-        schedule, step = self._schedule, self._schedule.stage_rows
-        copiers = [RowCopier(matrix, schedule.staging(step, matrix.size)) for matrix in matrices]
-        for first, tiles in asynchronous_stream(copiers, span, step, schedule.copy, stages=schedule.stages, short=True):
-            count = minimum(step, span.stop - first)
+    def stream(self, route: Route, *matrices: Matrix) -> Iterator[tuple[Visit, list[Tile]]]:
+        schedule, step = self._schedule, route.step
+        copiers = [_OnRoute(route, RowCopier(matrix, schedule.staging(step, matrix.size))) for matrix in matrices]
+        stages = asynchronous_stream(
+            copiers, route.positions(), step, schedule.copy, stages=schedule.stages, short=True
+        )
+        for position, tiles in stages:
+            first, state = route.visit(position)
+            count = minimum(step, route.span.stop - first)
             for row in loop(0, count, schedule.chunk, name="row", unroll=1) if schedule.chunk < step else [0]:
-                yield first + row, [tile.at(row, 0) for tile in tiles]
+                yield Visit(first + row, state), [tile.at(row, 0) for tile in tiles]
                 # The stage may be refilled next.
                 self.wait()
 
-    def wait(self) -> None:
+    def wait(self, sheet: RegisterSheet | None = None) -> None:
         """Products finish at once."""
 
     def zeros(self, size: int) -> RegisterSheet:

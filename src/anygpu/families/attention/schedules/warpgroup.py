@@ -8,19 +8,24 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable
+import math
+import operator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from anygpu.families.attention.block import RegisterSheet
+from anygpu.families.attention.block import RegisterSheet, Route, Total, Visit
 from anygpu.families.attention.schedules.matrix import MatrixSchedule, WarpBlock
 from anygpu.families.matmul import three_pieces
 from anygpu.lang.atoms.atom import Atom
 from anygpu.lang.atoms.hopper import WarpgroupAtom
-from anygpu.lang.control import Variable, thread_id
-from anygpu.lang.streams.rows import Matrix
+from anygpu.lang.control import Variable, assembly, barrier, loop, thread_id
+from anygpu.lang.dtypes import uint8, uint32
+from anygpu.lang.memory import scratch
+from anygpu.lang.streams.rows import Matrix, RowCopier
+from anygpu.lang.streams.staged import STAGES, stage_bytes
 from anygpu.lang.tile import Tile
-from anygpu.lang.values import Value, multiply_add
+from anygpu.lang.values import Value, fold_lanes, literal, multiply_add, where
 
 
 @dataclass(frozen=True)
@@ -40,11 +45,34 @@ class WarpgroupSchedule(MatrixSchedule):
         return _Block(self, first_row)
 
 
+@dataclass(frozen=True)
+class OverlappingSchedule(WarpgroupSchedule):
+    """Each warpgroup works on its scores while its own products run, so that several can share one stream in step.
+
+    That halves the traffic from the cache, against workgroups of 64 rows.
+    """
+
+    overlaps = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.pieces > 1 or self.stage_rows > self.chunk or self.lead < 1:
+            raise ValueError("overlapping needs half precision, one chunk to a stage, and a stage to load ahead")
+
+    @property
+    def lead(self) -> int:
+        """How many chunks are on their way. A block of queries keeps the last one for its late product."""
+        return self.stages - (1 if self.by_key else 2)
+
+    def block(self, first_row: Value) -> WarpBlock:
+        return _OverlappingBlock(self, first_row)
+
+
 class _Block(WarpBlock):
     def __init__(self, schedule: WarpgroupSchedule, first_row: Value) -> None:
         super().__init__(schedule, first_row)
         self._unit = schedule.atom
-        self._running: list[Variable] = []
+        self._running: list[RegisterSheet] = []
 
     def hold(self, matrix: Matrix) -> Callable[[int], Any]:
         """For each step along a row and its pieces, the left operand: in registers or as a tile."""
@@ -54,9 +82,13 @@ class _Block(WarpBlock):
         team_row = thread_id() // self._unit.c.lane_count * self._unit.c.shape[0]
         return functools.partial(self._held_tile(matrix).at, team_row)
 
-    def wait(self) -> None:
-        self._unit.wait(0, self._running)
-        self._running = []
+    def wait(self, sheet: RegisterSheet | None = None) -> None:
+        """Without a sheet, for all products."""
+        if sheet is None or sheet in self._running:
+            count = len(self._running) if sheet is None else self._running.index(sheet) + 1
+            done, self._running = self._running[:count], self._running[count:]
+            if done:
+                self._unit.wait(len(self._running), [register for each in done for register in each.registers.values()])
 
     def _start(self, sums: RegisterSheet, steps: list[tuple[Any, Tile]], *, afresh: bool) -> None:
         """Each step has a left operand and a right one."""
@@ -64,7 +96,7 @@ class _Block(WarpBlock):
         with self._unit.group(registers):
             for number, (left, right) in enumerate(steps):
                 self._unit.multiply(left, right, registers, accumulates=number > 0 or not afresh)
-        self._running += registers
+        self._running.append(sums)
 
     def dots(self, held: Callable[[int], Any], chunk: Tile) -> RegisterSheet:
         assert isinstance(chunk.columns, int)
@@ -86,3 +118,134 @@ class _Block(WarpBlock):
         self.wait()
         for place, total in sums.registers.items():
             total.set(multiply_add(part.registers[place].get(), 1 / three_pieces.LIFT, total.get()))
+
+
+def _keep_order(length: Value) -> None:
+    """A loop that runs once. ptxas moves nothing across it, and would else hoist a wait above what hides it."""
+    assembly("{ .reg .pred never; setp.lt.s32 never, %0, 0; again: pmevent 1; @never bra.uni again; }", length)
+
+
+class _Ring:
+    """The stages of an overlapping block's stream."""
+
+    def __init__(self, schedule: OverlappingSchedule, route: Route, matrices: tuple[Matrix, ...]) -> None:
+        self._schedule, self.route, self.positions = schedule, route, route.positions()
+        self._copiers = [RowCopier(matrix, schedule.staging(schedule.chunk, matrix.size)) for matrix in matrices]
+        self.rows = matrices[0].rows
+        self._stagings = [copier.staging for copier in self._copiers]
+        self._stage_bytes = stage_bytes(self._stagings)
+        self._bytes = schedule.stages * self._stage_bytes
+        self._memory = scratch(STAGES, uint8, self._bytes, alignment=self._stagings[0].alignment)
+        self._current = Variable(0, "stage")
+
+    def _start_of(self, ahead: int) -> Value:
+        start = self._current.get() + ahead % self._schedule.stages * self._stage_bytes
+        return where(start >= self._bytes, start - self._bytes, start) if ahead else start
+
+    def __getitem__(self, ahead: int) -> list[Tile]:
+        start = self._memory + self._start_of(ahead)
+        offsets = itertools.accumulate((staging.byte_count for staging in self._stagings), initial=0)
+        return [staging.tile(start + offset) for staging, offset in zip(self._stagings, offsets, strict=False)]
+
+    def advance(self) -> None:
+        self._current.set(self._start_of(1))
+
+    def fill(self, ahead: int, position: Value) -> None:
+        """Past the route's end, zeros arrive: a branch would come between products that are running."""
+        exists = position < self.positions.stop
+        start = self.route.visit(position, exists=exists).start
+        for copier, tile in zip(self._copiers, self[ahead], strict=True):
+            copier.start(self._schedule.copy, where(exists, start, copier.matrix.rows), self.positions.stop, tile)
+
+    def hand_over(self, groups_left: int) -> None:
+        """Waits until every lane's part of a stage has arrived, and every lane has left the one to be filled next."""
+        self._schedule.copy.wait(groups_left)
+        self._stagings[0].publish()
+        barrier()
+
+
+class _OverlappingBlock(_Block):
+    _schedule: OverlappingSchedule
+
+    def __init__(self, schedule: OverlappingSchedule, first_row: Value) -> None:
+        super().__init__(schedule, first_row)
+        #: The turn's position, until the copies that it owes have started.
+        self._unfilled: Value | None = None
+
+    def stream(self, route: Route, *matrices: Matrix) -> Iterator[tuple[Visit, list[Tile]]]:
+        schedule = self._schedule
+        self.ring = ring = _Ring(schedule, route, matrices)
+        if not schedule.by_key:
+            # The first turn's late product multiplies zeros.
+            ring.fill(-1, ring.positions.stop)
+        for ahead in range(schedule.lead):
+            ring.fill(ahead, ring.positions.start + ahead * route.step)
+            schedule.copy.commit()
+        return self._turns(ring)
+
+    def _turns(self, ring: _Ring) -> Iterator[tuple[Visit, list[Tile]]]:
+        for position in loop(*ring.positions, ring.route.step, name="position", unroll=1):
+            visit = ring.route.visit(position)
+            ring.hand_over(self._schedule.lead - 1)
+            self._unfilled, self.tiles = position, ring[0]
+            yield visit, self.tiles
+            self.wait()
+            ring.advance()
+        ring.hand_over(0)
+
+    def wait(self, sheet: RegisterSheet | None = None) -> None:
+        """A turn's copies start here, where the warps would otherwise idle."""
+        if (position := self._unfilled) is not None:
+            lead, self._unfilled = self._schedule.lead, None
+            self.ring.fill(lead, position + lead * self._schedule.step)
+            self._schedule.copy.commit()
+        elif sheet in self._running and not self._unit.emulated:
+            _keep_order(self.ring.rows)
+        super().wait(sheet)
+
+    def late_total(self, size: int) -> Total:
+        return _LateTotal(self, size)
+
+    def row_dots(self, first: Matrix, second: Matrix) -> list[Value]:
+        # Four lanes share a row.
+        width, parts = math.gcd(first.size // 4, 8), []
+        for row in self.rows:
+            columns = [thread_id() % 4 * width + start for start in range(0, first.size, 4 * width)]
+            products = (first.load(row, column, width) * second.load(row, column, width) for column in columns)
+            parts.append(fold_lanes(functools.reduce(operator.add, products), operator.add))
+        return self.across(parts, operator.add)
+
+
+class _LateTotal(Total):
+    """Keeps a turn's weights, and multiplies them by that turn's chunk while the next scores are worked on."""
+
+    _block: _OverlappingBlock
+    sums: RegisterSheet
+
+    def __init__(self, block: _OverlappingBlock, size: int) -> None:
+        super().__init__(block, size)
+        schedule = block._schedule
+        self._words = {
+            k: [Variable(literal(0, uint32), "weights") for _ in range(schedule.warp_atom.a.register_count)]
+            for k in range(0, schedule.chunk, schedule.atom.depth)
+        }
+
+    def _start(self) -> None:
+        block = self._block
+        turned = block.ring[-1][self._operand].transposed(block._schedule.chunk)
+        steps = [([word.get() for word in words], turned.at(0, k)) for k, words in self._words.items()]
+        block._start(self.sums, steps, afresh=False)
+
+    def catch_up(self, chunk: Tile) -> None:
+        self._operand = self._block.tiles.index(chunk)
+        self._start()
+
+    def add(self, weights: RegisterSheet, chunk: Tile) -> None:
+        for k, words in self._words.items():
+            for word, packed in zip(words, self._block._as_operand(weights, k)[0][0], strict=True):
+                word.set(packed)
+
+    def finished(self) -> RegisterSheet:
+        self._start()
+        self._block.wait()
+        return self.sums
