@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ from anygpu.compiler.graph import Graph, Node
 from anygpu.compiler.plan import Plan
 from anygpu.compiler.scheduling import schedule
 from anygpu.families import safeguards
+from anygpu.lang.arguments import Late
 from anygpu.lang.dtypes import DType, bfloat16, float16, float32, float64, tfloat32
 from anygpu.runtime.allocator import MemoryBlock
 from anygpu.runtime.device import Device
@@ -108,13 +109,13 @@ class Trial:
             weakref.finalize(self, allocator.release, self._memory[storage]).atexit = False
         return self._memory[storage]
 
-    def compile(self, *results: Node) -> Callable[[], None]:
-        """Returns what launches the graph."""
+    def compile(self, *results: Node, numbers: Sequence[Late] = ()) -> Callable[..., None]:
+        """Returns what launches the graph. That takes a value for each of the `numbers`."""
         for result in results:
             self._block(result)
-        plan = Plan(schedule(self.graph, self._memory), self._device, list(self._memory), safeguards.bind)
+        plan = Plan(schedule(self.graph, self._memory), self._device, [*self._memory, *numbers], safeguards.bind)
         owners = [part for block in self._memory.values() for part in (_Held(block), 0)]
-        return lambda: plan.run(owners.copy())
+        return lambda *values: plan.run([*owners, *values])
 
     def read(self, node: Node) -> np.ndarray:
         """What lies now in the node's memory, with floats as float64."""

@@ -7,6 +7,10 @@ from hard_matrices import assert_orthonormal, assert_product, assert_same_values
 from support import AMPERE, HOPPER, MINIMAL, NATIVE
 from torch import linalg
 
+from anygpu.families.dense.settings import Sizes
+from anygpu.lang.dtypes import float32
+from anygpu.runtime import discovery
+
 slow = pytest.mark.slow
 #: The large sizes take several blocks, with ragged ends. The small ones take every kernel but the tuned products.
 each_setting = pytest.mark.parametrize(
@@ -126,15 +130,16 @@ def test_svd(device, dtype, size):
     check_svd(matrices.general(size, size + 3, dtype), device, full=True)
 
 
-def test_eigenvalues_that_nearly_agree():
+@pytest.mark.parametrize("device", [NATIVE, pytest.param(MINIMAL, marks=slow)])
+def test_eigenvalues_that_nearly_agree(device):
     """Wilkinson's matrices, glued together; a Laplacian; and a diagonal with repeats."""
     size, places = 63, torch.arange(63.0)
     diagonals = [(places % 21 - 10).abs(), (places % 21 - 10).abs(), torch.full([size], 2.0), places // 5]
     glue = [torch.where(places[1:] % 21 == 0, strength, 1.0) for strength in (1e-4, 1e-7)]
     couplings = torch.stack([*glue, -torch.ones(size - 1), torch.zeros(size - 1)]).diag_embed(1)
     a = torch.stack(diagonals).diag_embed() + couplings + couplings.mT
-    check_eigh(a, NATIVE)
-    check_svd(a, NATIVE)
+    check_eigh(a, device)
+    check_svd(a, device)
 
 
 @slow
@@ -167,6 +172,48 @@ def test_complex_elements_on_a_gpu():
     a = matrices.general(40, 37, torch.complex128)
     check_qr(a, AMPERE)
     check_lu(a, AMPERE)
+
+
+@slow
+@pytest.mark.exhaustive
+def test_complex_hermitian_matrices_on_a_gpu():
+    check_cholesky(matrices.hermitian(70, torch.complex128, positive=True), AMPERE)
+    check_eigh(matrices.hermitian(70, torch.complex128), AMPERE)
+
+
+@slow
+def test_steps_that_take_turns_within_a_launch():
+    a, opened = matrices.hermitian(70, torch.float32)[0], discovery.open_device(torch.device(AMPERE).index)
+    assert Sizes(opened.capabilities, float32, 1).steps_in_turn(9) > 1
+    assert_same_values(linalg.eigvalsh(a.to(AMPERE)), linalg.eigvalsh(wide(a)))
+
+
+@slow
+def test_several_blocks_of_tiles():
+    root = torch.randn(2, 331, 331)
+    check_cholesky(root @ root.mT + torch.eye(331), MINIMAL)
+
+
+@slow
+def test_a_gpu_chooses_lapacks_pivots_among_equals():
+    """In the signs, each step meets ties and all arithmetic is exact. The others have columns of zeros."""
+    signs = torch.ones(1, 1)
+    for _ in range(7):
+        signs = torch.kron(signs, torch.tensor([[1.0, 1], [1, -1]]))
+    shuffled = torch.eye(128)[torch.randperm(128)]
+    a = torch.stack([signs[torch.arange(128) ^ 77], shuffled, shuffled * (torch.arange(128) % 37 != 20)])
+    found = linalg.lu_factor_ex(a.to(MINIMAL))
+    torch.testing.assert_close(found, linalg.lu_factor_ex(a), check_device=False, rtol=0, atol=0)
+
+
+@slow
+def test_a_gpu_cancels_equal_rows_and_names_the_first_failure():
+    twins = torch.randn(200, 12, 12)
+    twins[:, 9] = twins[:, 2]
+    assert linalg.lu_factor_ex(twins.to(MINIMAL)).info.tolist() == [12] * 200
+    eye = torch.eye(200).repeat(3, 1, 1)
+    eye[1, 166, 166] = eye[2, 166, 166] = eye[2, 5, 5] = 0
+    assert linalg.cholesky_ex(eye.to(MINIMAL)).info.tolist() == [0, 167, 6]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.complex128, marks=slow)], ids=str)

@@ -80,4 +80,9 @@ def product_of(builder: Builder, a: Matrix, b: Matrix) -> Matrix:
 
 def subtract_product(builder: Builder, c: Matrix, a: Matrix, b: Matrix) -> None:
     """Subtracts a · b from `c`, which must not share elements with them."""
-    multiply(builder, c, a, b, subtracts=True)
+    if not builder.sizes.multiplies_apart(c.rows, c.columns, a.columns):
+        multiply(builder, c, a, b, subtracts=True)
+        return
+    graph, product = builder.graph, product_of(builder, a, b)
+    target, sums = (graph.placed(each.storage, each.shape, each.strides, each.offset) for each in (c, product))
+    graph.write(target, graph.map(operator.sub, builder.dtype, target, sums))

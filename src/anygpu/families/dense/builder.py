@@ -17,6 +17,7 @@ from anygpu.families.dense.kernels.matrices import Matrices
 from anygpu.families.dense.settings import CPU_GRAIN, Sizes
 from anygpu.families.items import own_items
 from anygpu.lang.arguments import Buffer, Late, Parameter
+from anygpu.lang.control import group_id
 from anygpu.lang.dtypes import DType, int32, int64
 from anygpu.lang.kernel import KernelCall
 from anygpu.lang.values import Value
@@ -110,6 +111,17 @@ def _over_items(task: Callable[..., None]) -> Callable[..., None]:
     return kernel
 
 
+@functools.cache
+def _over_groups(task: Callable[..., None]) -> Callable[..., None]:
+    """A kernel of the task's name, in which each workgroup calls it on one item."""
+
+    @functools.wraps(task)
+    def kernel(items: Axis, *arguments: Any) -> None:
+        task(*items.digits(group_id()), *arguments)
+
+    return kernel
+
+
 class Builder:
     def __init__(self, graph: Graph, dtype: DType, parts: int) -> None:
         self.graph, self.dtype, self.parts = graph, dtype, parts
@@ -136,11 +148,25 @@ class Builder:
         self.graph.add(Handwritten(call, storages, origins=(kernel.__name__,), overwrites=True))
 
     def for_each(
-        self, shape: Sequence[int], cost: int, task: Callable[..., None], *arguments: Any, writes: Sequence[Matrix]
+        self,
+        shape: Sequence[int],
+        cost: int,
+        task: Callable[..., None],
+        *arguments: Any,
+        writes: Sequence[Matrix],
+        team_size: int = 1,
     ) -> None:
-        """Runs `task(*index, *arguments)` at each index below `shape`. Each takes about `cost` multiply-adds."""
+        """Runs `task(*index, *arguments)` at each index below `shape`. Each takes about `cost` multiply-adds.
+
+        With a `team_size`, each call is made by a whole workgroup of that size.
+        """
         total = math.prod(shape)
         if total == 0:
+            return
+        if team_size > 1:
+            self.launch(
+                _over_groups(task), Axis.of(shape, int32), *arguments, groups=total, size=team_size, writes=writes
+            )
             return
         if self.sizes.on_gpu:
             grain = size = _ITEMS_IN_A_GROUP

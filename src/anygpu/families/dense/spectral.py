@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from typing import Any
 
+from anygpu.compiler.index import ceil_div
 from anygpu.families.dense.block_products import multiply
 from anygpu.families.dense.builder import STEP, Builder, Matrix
 from anygpu.families.dense.kernels import jacobi, reduction, secular, sturm
+from anygpu.families.dense.kernels.held_reduction import tridiagonal_step, tridiagonal_steps
 from anygpu.families.dense.kernels.reduction import Bidiagonal, Reduction, Reflectors, Tridiagonal
+from anygpu.families.dense.kernels.team import Holding
+from anygpu.families.dense.kernels.turns import COUNTERS, Turns, clear_counters
 from anygpu.lang.arguments import Divisor, Parameter
 from anygpu.lang.dtypes import int32
 
@@ -30,12 +35,33 @@ def _reduce(builder: Builder, method: Reduction, a: Matrix, writes: list[Matrix]
     return a.rows
 
 
+def _reduce_in_registers(
+    builder: Builder, holding: Holding, method: Tridiagonal, a: Matrix, writes: list[Matrix]
+) -> None:
+    steps = builder.sizes.steps_in_turn(a.batch * ceil_div(a.rows, holding.columns))
+    counters, launch = builder.empty(1, COUNTERS, a.rows, int32), functools.partial(builder.launch, size=holding.size)
+    if steps > 1:
+        builder.for_each([a.rows], 1, clear_counters, counters, writes=[counters])
+    for first in range(0, a.rows, steps):
+        parts = max(ceil_div(a.rows - first - 1, holding.columns), 1)
+        arguments, groups = (holding, method, Parameter(first), Divisor.of(parts)), a.batch * parts
+        if steps == 1:
+            launch(tridiagonal_step, *arguments, groups=groups, writes=writes)
+        else:
+            own = counters[:, first : first + steps]
+            turns = Turns(own.by_columns(), builder.sizes.capabilities.emulated), Divisor.of(groups)
+            launch(tridiagonal_steps, *arguments, *turns, groups=groups * own.columns, writes=[*writes, own])
+
+
 def tridiagonalise(
     builder: Builder, a: Matrix, v: Matrix, tau: Matrix, diagonal: Matrix, couplings: Matrix, work: Matrix
 ) -> int:
     """Reduces to a = Q · T · Qᴴ, and says how often its launches must run. See `Tridiagonal`."""
     reflectors, others = Reflectors(v.by_columns(), tau.by_columns()), (diagonal, couplings, work)
     arguments: tuple[Any, ...] = a.by_columns(), reflectors, *(each.by_columns() for each in others), Parameter(a.rows)
+    if holding := builder.sizes.held_reduction(a.rows):
+        _reduce_in_registers(builder, holding, Tridiagonal(holding.columns, *arguments), a, [a, v, tau, *others])
+        return 1
     return _reduce(builder, Tridiagonal(builder.sizes.swept, *arguments), a, [a, v, tau, *others])
 
 
@@ -79,20 +105,29 @@ def tridiagonal_vectors(builder: Builder, diagonal: Matrix, couplings: Matrix, v
     builder.for_each(each_slot, 8, secular.tear, values, q, diagonal, couplings, Parameter(size), writes=[values, q])
     for depth in reversed(range(max(size - 1, 1).bit_length())):
         state = numbers.by_columns(), integers.by_columns()
-        level = secular.Level(sizes.lone, *state, Parameter(size), Parameter(depth))
         widest = -(-size >> depth)
+        team = sizes.merging_team(batch * size, widest)
+        lone = secular.Level(sizes.lone, *state, Parameter(size), Parameter(depth))
+        level = lone._replace(team=team)
+        by_teams = functools.partial(builder.for_each, team_size=team.size)
         merged = builder.empty(batch, size, widest) if depth else vectors
-        # A GPU's neighbouring work-items make neighbouring columns.
-        u = builder.empty(batch, merged.columns, size).T if sizes.on_gpu else builder.empty(batch, size, merged.columns)
+        # Where a GPU's work-items make a column each, neighbours make neighbouring columns.
+        by_rows = sizes.on_gpu and team.size == 1
+        u = builder.empty(batch, merged.columns, size).T if by_rows else builder.empty(batch, size, merged.columns)
         skipped = Parameter(widest - merged.columns)
-        arguments: tuple[Any, ...] = level, values, q, couplings
-        builder.for_each((batch, 1 << depth), 256 * widest, secular.deflate, *arguments, writes=[numbers, integers])
-        builder.for_each(each_slot, 32 * widest + 1024, secular.find_roots, level, writes=[numbers])
-        builder.for_each(each_slot, 16 * widest, secular.find_exact_weights, level, writes=[numbers])
+        halves = secular.Halves(*(each.by_columns() for each in (values, q, couplings)))
+        arguments: tuple[Any, ...] = lone, halves
+        # A GPU's work-item would take longer to sort a wide merge than another launch does.
+        is_sorted, written = team.size > 1, [numbers, integers]
+        if is_sorted:
+            builder.for_each(each_slot, 64, secular.sort_poles, *arguments, writes=written)
+        builder.for_each((batch, 1 << depth), 256 * widest, secular.deflate, *arguments, is_sorted, writes=written)
+        by_teams(each_slot, 32 * widest + 1024, secular.find_roots, level, writes=[numbers])
+        by_teams(each_slot, 16 * widest, secular.find_exact_weights, level, writes=[numbers])
         arguments = level, values, u.strided(), skipped
-        builder.for_each(each_slot, 64 * widest, secular.form_vectors, *arguments, writes=[values, u])
+        by_teams(each_slot, 64 * widest, secular.form_vectors, *arguments, writes=[values, u])
         if widest <= (256 if sizes.on_gpu else 32):
-            arguments = level, merged, q, u.strided(), skipped
+            arguments = lone, merged, q, u.strided(), skipped
             builder.for_each(merged.T.shape, 16 * widest, secular.multiply_halves, *arguments, writes=[merged])
         else:
             bounds = [half * size >> depth + 1 for half in range((2 << depth) + 1)]

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from anygpu.compiler.index import ceil_div
 from anygpu.compiler.loop_settings import group_size
 from anygpu.families.dense.block_products import subtract_product
 from anygpu.families.dense.builder import Builder, Matrix
+from anygpu.families.dense.copies import copy
 from anygpu.families.dense.kernels import triangular
+from anygpu.families.dense.kernels.cholesky import TileColumn, Tiling, cholesky_tiles, place_diagonal_tiles
 from anygpu.families.dense.kernels.team import Team
 from anygpu.families.dense.kernels.triangular import REGISTERS, SIDE_LANES, Diagonal, System
 from anygpu.families.dense.settings import CPU_GRAIN
@@ -60,12 +63,44 @@ def solve_triangular(
     solve_triangular(builder, triangle[late, late], sides[late], upper, role, diagonal[late])
 
 
+def _factor_tile_column(
+    builder: Builder, tiling: Tiling, a: Matrix, diagonal: Matrix, info: Matrix, above: int, pending: int
+) -> None:
+    down, across = (ceil_div(each, tiling.side) for each in (a.rows, a.columns))
+    factoring, run = max(down - 1, 1), down - across // 2 + 1
+    groups = factoring + (across // 2 * run if pending else 0)
+    shape, others = map(Parameter, (a.rows, a.columns, pending)), (diagonal.by_columns(), info.by_columns())
+    numbering = Parameter(above), Divisor.of(a.batch), Parameter(factoring), Divisor.of(run)
+    job = TileColumn(a.by_columns(), *shape, *others, *numbering)  # type: ignore[arg-type, call-arg]
+    written = [a, diagonal, info]
+    builder.launch(cholesky_tiles, tiling, job, groups=a.batch * groups, size=tiling.lanes**2, writes=written)
+
+
+def _cholesky_in_tiles(builder: Builder, tiling: Tiling, a: Matrix, info: Matrix) -> None:
+    side, block = tiling.side, builder.sizes.tiled_columns(a.batch, a.rows)
+    # The last two columns of tiles have one workgroup each to factor them, which can store in place.
+    aside = builder.empty(a.batch, max(ceil_div(a.rows, side) - 2, 0) * side, side)
+    for start in range(0, a.rows, block):
+        own = slice(start, start + block)
+        if start:
+            subtract_product(builder, a[start:, own], a[start:, :start], a[own, :start].H)
+            copy(builder, a[own, own], a[own, own], "lower")
+        for first in range(a.rows)[own][::side]:
+            rest = a[first:, first : own.stop]
+            diagonal = aside[first:] if first < aside.rows else rest
+            _factor_tile_column(builder, tiling, rest, diagonal, info, first, pending=side * (first > start))
+    builder.for_each(aside.T.shape, 1, place_diagonal_tiles, side, a, aside, writes=[a])
+
+
 def cholesky(builder: Builder, a: Matrix, info: Matrix) -> None:
     """Factors `a`, which is zero above its diagonal. `info` gets the order of the first minor that is not positive.
 
     Each block of columns takes its whole update when its turn comes, in one deep product. That spoils the block above
-    its diagonal, which the kernel clears again.
+    its diagonal, which is cleared again.
     """
+    if tiling := builder.sizes.tiling(a.rows):
+        _cholesky_in_tiles(builder, tiling, a, info)
+        return
     most, block = builder.sizes.triangle, builder.sizes.block
     team = Team(64, 1, most + 1) if builder.sizes.on_gpu else builder.sizes.lone
     for start in range(0, a.rows, block):

@@ -106,6 +106,26 @@ class Element:
         return self.map(lambda own, theirs: where(condition, theirs, own), replacement)
 
 
+def dividing_by(divisor: Element) -> Callable[[Element], Element]:
+    """Divides elements that are no larger than the divisor, by its reciprocal and one correction.
+
+    That costs a GPU far less than a true division each. The divisor itself still gives exactly one.
+    """
+    dtype = divisor.real.dtype
+    largest = functools.reduce(functools.partial(call, "fmax"), map(absolute, divisor.parts))
+    one, ordinals = literal(1, dtype), ordinals_of(dtype)
+    scale = ((one.view(ordinals) - power_of_two(largest).view(ordinals)) + one.view(ordinals)).view(dtype)
+    unit = divisor * scale
+    length = (unit * unit.conjugate()).real if divisor.is_complex else unit.real
+    reciprocal, finite_length = 1 / length, where(largest < float("inf"), length, 0)
+
+    def divide(number: Value) -> Value:
+        quotient = number * reciprocal
+        return multiply_add(multiply_add(-quotient, finite_length, number), reciprocal, quotient)
+
+    return lambda element: (element * scale * unit.conjugate() if unit.is_complex else element * scale).map(divide)
+
+
 def pick(elements: Sequence[Element], index: Value) -> Element:
     chosen = elements[0]
     for position, element in enumerate(elements[1:], start=1):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from anygpu.families.dense.kernels.elements import Element
@@ -9,6 +10,9 @@ from anygpu.lang import ir
 from anygpu.lang.dtypes import DType
 from anygpu.lang.memory import Pointer, array
 from anygpu.lang.values import Int, Operand, Value, as_value, lane_numbers, literal, vector, where
+
+#: The most that a GPU's work-item loads or stores at once.
+_RUN_BYTES = 16
 
 
 class Rows(NamedTuple):
@@ -67,10 +71,10 @@ class Matrices(NamedTuple):
         """The matrix that starts there."""
         return self._replace(pointer=self.pointer + _scaled(column, self.column_step) + _scaled(row, self.row_step))
 
-    def load(self, row: Rows | Int, column: Int = 0) -> Element:
-        """The element at this row, or a vector of them at these rows. Rows that do not exist read as zero."""
+    def load(self, row: Rows | Int, column: Int = 0, valid: Value | bool = True) -> Element:
+        """The element at this row, or a vector of them at these rows. What does not exist or is not `valid` is zero."""
         rows = row if isinstance(row, Rows) else Rows(as_value(row))
-        both = self.at(rows.first, column).pointer.load(0, rows.width * self.parts)
+        both = self.at(rows.first, column).pointer.load(0, rows.width * self.parts, valid=valid)
         loaded = Element(*(rows.masked(both[part :: self.parts]) for part in range(self.parts)))
         return loaded if self.imaginary_sign is None else Element(loaded.real, loaded.imag * self.imaginary_sign)
 
@@ -81,9 +85,26 @@ class Matrices(NamedTuple):
         count = None if rows.valid is None else rows.valid * self.parts
         self.at(rows.first, column).pointer.store(0, side_by_side[alternating], count=count)
 
-    def get(self, row: Rows | Int, column: Int = 0) -> Value:
+    def _run_width(self, count: int) -> int:
+        return min(_RUN_BYTES // self.dtype.size, 1 << (count * self.parts - 1).bit_length())
+
+    def load_run(self, row: Int, column: Int, count: int) -> list[Element]:
+        """Neighbouring rows, in wide loads. They start at a multiple of the least power of two that holds them."""
+        start, width, parts = self.at(row, column).pointer, self._run_width(count), self.parts
+        loaded = [start.load(at, width, aligned=True) for at in range(0, count * parts, width)]
+        numbers = [each[lane] for each in loaded for lane in range(width)]
+        return [Element(*numbers[at : at + parts]) for at in range(0, count * parts, parts)]
+
+    def store_run(self, row: Int, column: Int, elements: Sequence[Element]) -> None:
+        """The reverse of `load_run`, for a power of two of elements."""
+        start, width = self.at(row, column).pointer, self._run_width(len(elements))
+        numbers = [part for element in elements for part in element.parts]
+        for at in range(0, len(numbers), width):
+            start.store(at, vector(numbers[at : at + width]), aligned=True)
+
+    def get(self, row: Rows | Int, column: Int = 0, valid: Value | bool = True) -> Value:
         """An element of a real or an integer matrix."""
-        return self.load(row, column).real
+        return self.load(row, column, valid).real
 
     def put(self, row: Rows | Int, column: Int, value: Operand) -> None:
         self.store(row, column, Element(as_value(value, self.dtype)))

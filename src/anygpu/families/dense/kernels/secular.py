@@ -5,6 +5,8 @@ diagonal matrix plus rho · z · zᵀ. Its eigenvalues are the roots of the secu
 from the z for which those roots are exact, as Gu and Eisenstat showed: that keeps them orthogonal.
 
 A block-diagonal matrix is stored with each block's columns counted from zero.
+
+A team's barriers lie under no condition, where PoCL miscompiles them. What has no work gets empty loops instead.
 """
 
 from __future__ import annotations
@@ -16,15 +18,18 @@ from typing import NamedTuple
 from anygpu.families.dense.kernels.elements import Element, Running, absolute, limits, ordinals_of
 from anygpu.families.dense.kernels.matrices import Matrices, Rows
 from anygpu.families.dense.kernels.team import Team
+from anygpu.families.items import bisect
 from anygpu.lang.control import Variable, loop, otherwise, when
 from anygpu.lang.dtypes import int32, int64
-from anygpu.lang.jumps import escapable
-from anygpu.lang.values import Value, as_value, call, fold_lanes, literal, maximum, minimum, where
+from anygpu.lang.jumps import escapable, forever
+from anygpu.lang.values import Value, as_value, call, literal, minimum, where
 
 # The columns of a level's numbers. Slots are sorted poles, and after them the deflated eigenvalues.
 _POLE, _WEIGHT, _COSINE, _SINE, _RHO, _ORIGIN, _GAP, _EXACT_WEIGHT, _VALUE, NUMBERS = range(10)
 # The columns of its integers: the eigenvector behind a slot, the one that it was rotated with, and a merge's poles.
-_SOURCE, _PARTNER, _POLES, INTEGERS = range(4)
+_SOURCE, _PARTNER, _POLES, _SORTED_SOURCE, INTEGERS = range(5)
+# Until the roots are sought, two of their columns hold all the poles and weights in order.
+_SORTED_POLE, _SORTED_WEIGHT = _ORIGIN, _GAP
 #: A merge with a smaller norm is treated as having this one, so that no distance to a pole underflows.
 _SMALLEST_NORM = 2.0**-30
 #: After this many steps towards a root, every other one bisects.
@@ -42,7 +47,7 @@ def _fold(
     result = Variable(neutral.spread(team.width))
     for rows in team.share(start, stop):
         result.set(combine(result.get(), rows.masked(term(rows), neutral)))
-    return fold_lanes(result.get(), combine)
+    return team.fold(result.get(), combine)
 
 
 class Level(NamedTuple):
@@ -82,16 +87,50 @@ def tear(
     q.of(batch).put(i, 0, 1.0)
 
 
-def deflate(batch: Value, merge: Value, level: Level, values: Matrices, q: Matrices, couplings: Matrices) -> None:
-    """Merge the halves' sorted eigenvalues. Set aside those with no weight, and one of any two that nearly agree."""
-    own, old, vectors = level.of(batch), values.of(batch), q.of(batch)
-    numbers, integers, (start, middle, stop) = own.numbers, own.integers, own.bounds(merge)
-    coupling = where((start < middle) & (middle < stop), couplings.of(batch).get(minimum(middle, stop - 1)), 0)
-    rho, norm = 2 * absolute(coupling), Variable(call("fmax", 2 * absolute(coupling), _SMALLEST_NORM))
-    for end in (start, maximum(middle - 1, start), minimum(middle, stop - 1), stop - 1):
-        norm.set(call("fmax", norm.get(), absolute(old.get(end))))
-    tolerance = 2 * limits(rho.dtype)[0] * norm.get()
-    left, right, free, aside = (Variable(each) for each in (start, middle, start, stop))
+class Halves(NamedTuple):
+    """What a level merges: each half's sorted eigenvalues and its eigenvectors."""
+
+    values: Matrices
+    vectors: Matrices
+    couplings: Matrices
+
+    def coupling(self, batch: Value, start: Value, middle: Value, stop: Value) -> Value:
+        return where((start < middle) & (middle < stop), self.couplings.of(batch).get(minimum(middle, stop - 1)), 0)
+
+
+def _sort_pole(batch: Value, source: Value, level: Level, halves: Halves, bounds: list[Value]) -> None:
+    own, old, (start, middle, stop) = level.of(batch), halves.values.of(batch), bounds
+    is_left, pole = source < middle, old.get(source)
+
+    def precedes(other: Value) -> Value:
+        return (old.get(other) < pole) | (old.get(other).equals(pole) & ~is_left)
+
+    slot = source - middle + bisect(where(is_left, middle, start), where(is_left, stop, middle), precedes)
+    edge = halves.vectors.of(batch).get(middle - is_left.to(int32), source - where(is_left, start, middle))
+    keeps_sign = is_left | (halves.coupling(batch, *bounds) >= 0)
+    own.numbers.put(slot, _SORTED_POLE, pole)
+    own.numbers.put(slot, _SORTED_WEIGHT, where(keeps_sign, edge, -edge) * 0.5**0.5)
+    own.integers.put(slot, _SORTED_SOURCE, source)
+
+
+def sort_poles(batch: Value, source: Value, level: Level, halves: Halves) -> None:
+    """Puts an eigenvalue of one half, with its weight, in its place among those of both."""
+    _sort_pole(batch, source, level, halves, level.bounds_around(source))
+
+
+def deflate(batch: Value, merge: Value, level: Level, halves: Halves, is_sorted: bool) -> None:
+    """Sets aside the poles with no weight, and one of any two that nearly agree."""
+    own, bounds = level.of(batch), level.bounds(merge)
+    numbers, integers, (start, _, stop) = own.numbers, own.integers, bounds
+    for source in () if is_sorted else loop(start, stop, name="source"):
+        _sort_pole(batch, source, level, halves, bounds)
+    rho = 2 * absolute(halves.coupling(batch, *bounds))
+    norm = call("fmax", rho, _SMALLEST_NORM)
+    for end in (start, stop - 1):
+        norm = call("fmax", norm, absolute(numbers.get(end, _SORTED_POLE)))
+    tolerance, free, aside = 2 * limits(rho.dtype)[0] * norm, Variable(start), Variable(stop)
+    # The last pole that was kept, its weight and its source. A GPU would wait long to read them back.
+    last = Variable(rho), Variable(rho), Variable(start)
 
     def set_aside(value: Value, source: Value, partner: Value, cosine: Value | float, sine: Value | float) -> None:
         aside.set(aside.get() - 1)
@@ -100,36 +139,29 @@ def deflate(batch: Value, merge: Value, level: Level, values: Matrices, q: Matri
         integers.put(aside.get(), _SOURCE, source)
         integers.put(aside.get(), _PARTNER, partner)
 
-    def keep(slot: Value, pole: Value, weight: Value, source: Value) -> None:
-        numbers.put(slot, _POLE, pole)
-        numbers.put(slot, _WEIGHT, weight)
-        integers.put(slot, _SOURCE, source)
+    def keep(pole: Value, weight: Value, source: Value) -> None:
+        numbers.put(free.get() - 1, _POLE, pole)
+        numbers.put(free.get() - 1, _WEIGHT, weight)
+        integers.put(free.get() - 1, _SOURCE, source)
+        for variable, number in zip(last, (pole, weight, source), strict=True):
+            variable.set(number)
 
-    for _ in loop(start, stop):
-        heads = old.get(left.get()), old.get(minimum(right.get(), stop - 1))
-        is_left = (left.get() < middle) & ((right.get() >= stop) | (heads[0] <= heads[1]))
-        source, pole = where(is_left, left.get(), right.get()), where(is_left, *heads)
-        left.set(left.get() + is_left.to(int32))
-        right.set(right.get() + (~is_left).to(int32))
-        edge = vectors.get(middle - is_left.to(int32), source - where(is_left, start, middle))
-        weight = where(is_left | (coupling >= 0), edge, -edge) * 0.5**0.5
+    for slot in loop(start, stop, name="slot"):
+        pole, weight = (numbers.get(slot, each) for each in (_SORTED_POLE, _SORTED_WEIGHT))
+        source, (last_pole, last_weight, last_source) = integers.get(slot, _SORTED_SOURCE), map(Variable.get, last)
         with when(rho * absolute(weight) <= tolerance):
             set_aside(pole, source, source, 1.0, 0.0)
         with otherwise():
-            is_new = Variable(True)
-            with when(free.get() > start):
-                last = free.get() - 1
-                last_pole, last_weight = numbers.get(last, _POLE), numbers.get(last, _WEIGHT)
-                length = call("sqrt", weight * weight + last_weight * last_weight)
+            square, apart = weight * weight + last_weight * last_weight, pole - last_pole
+            with when((free.get() > start) & (absolute(apart * weight * last_weight) <= tolerance * square)):
+                length = call("sqrt", square)
                 cosine, sine = weight / length, -last_weight / length
-                with when(absolute((pole - last_pole) * cosine * sine) <= tolerance):
-                    shift = (pole - last_pole) * sine * sine
-                    set_aside(last_pole + shift, integers.get(last, _SOURCE), source, cosine, sine)
-                    keep(last, pole - shift, length, source)
-                    is_new.set(False)
-            with when(is_new.get()):
-                keep(free.get(), pole, weight, source)
+                shift = apart * sine * sine
+                set_aside(last_pole + shift, last_source, source, cosine, sine)
+                keep(pole - shift, length, source)
+            with otherwise():
                 free.set(free.get() + 1)
+                keep(pole, weight, source)
     numbers.put(start, _RHO, rho)
     integers.put(start, _POLES, free.get())
 
@@ -149,12 +181,16 @@ def _find_root(level: Level, j: Value, start: Value, end: Value) -> tuple[Value,
     Each step fits one pole on either side, as in Li's middle way. Bisecting the distance's bits makes the end certain.
     """
     numbers, dtype = level.numbers, level.numbers.dtype
-    rho, pole, following = numbers.get(start, _RHO), numbers.get(j, _POLE), numbers.get(minimum(j + 1, end - 1), _POLE)
+    rho, pole, following = (
+        numbers.get(start, _RHO),
+        numbers.get(j, _POLE),
+        numbers.get(where(j + 1 < end, j + 1, j), _POLE),
+    )
     width, epsilon = where(j + 1 < end, following - pole, 4 * rho), limits(dtype)[0]
     is_high, distance = Variable(False, "is_high"), Variable(width * 0.5, "distance")
     low, high = Variable(literal(0, dtype), "low"), Variable(distance.get(), "high")
 
-    def side(first: Value, stop: Value, origin: Value, gap: Value, reach: Value) -> list[Value]:
+    def side(first: Value, stop: Value, origin: Value, gap: Value, reach: Value) -> list[Running]:
         """Those poles' sum, and the weight that one pole, `reach` away, would need for the same slope."""
         sums = level.team.sums(numbers.zero, 2)
         for rows in level.team.share(first, stop):
@@ -162,30 +198,32 @@ def _find_root(level: Level, j: Value, start: Value, end: Value) -> tuple[Value,
             ratio = Element(rows.masked(weight.real / level.distance(rows, origin, gap)))
             sums[0].add_product(weight, ratio)
             sums[1].add_product(ratio * reach, ratio * reach)
-        return [rho * total.real for total in level.team.totals(sums)]
+        return sums
 
-    with escapable() as found:
-        for step in loop(0, _FREE_STEPS + 16 * dtype.size, name="step", unroll=1):
-            now, was_high = distance.get(), is_high.get()
-            origin, gap = where(was_high, following, pole), where(was_high, -now, now)
-            below, below_weight = side(start, j + 1, origin, gap, where(was_high, width - now, now))
-            above, above_weight = side(j + 1, end, origin, gap, where(was_high, now, width - now))
-            value = 1 + below + above
-            with when(absolute(value) <= epsilon * (1 + above - below)):
-                found()
-            # The first step is halfway between the poles, and tells which is nearer.
-            is_high.set(was_high | (step.equals(0) & (j + 1 < end) & (value < 0)))
-            rising = where(is_high.get(), -value, value)
-            high.set(where(rising >= 0, now, high.get()))
-            low.set(where(rising >= 0, low.get(), now))
-            near = where(is_high.get(), above_weight, below_weight)
-            far = where(is_high.get(), below_weight, above_weight)
-            fitted = _better_distance(rising, near, far, now, width)
-            halfway = call("hadd", *(each.get().view(ordinals_of(dtype)) for each in (low, high))).view(dtype)
-            with when((absolute(fitted - now) <= epsilon * now) | halfway.equals(low.get())):
-                found()
-            trusts = (low.get() < fitted) & (fitted < high.get()) & ((step < _FREE_STEPS) | (step & 1).equals(0))
-            distance.set(where(trusts, fitted, halfway))
+    steps = Variable(0, "steps")
+    with escapable() as found, forever(unroll=1):
+        step, now, was_high = steps.get(), distance.get(), is_high.get()
+        origin, gap = where(was_high, following, pole), where(was_high, -now, now)
+        sums = side(start, where(j < end, j + 1, start), origin, gap, where(was_high, width - now, now))
+        sums += side(j + 1, end, origin, gap, where(was_high, now, width - now))
+        below, below_weight, above, above_weight = (rho * total.real for total in level.team.totals(sums))
+        value = 1 + below + above
+        is_root = absolute(value) <= epsilon * (1 + above - below)
+        # The first step is halfway between the poles, and tells which is nearer.
+        is_high.set(was_high | (step.equals(0) & (j + 1 < end) & (value < 0) & ~is_root))
+        rising = where(is_high.get(), -value, value)
+        high.set(where(rising >= 0, now, high.get()))
+        low.set(where(rising >= 0, low.get(), now))
+        near = where(is_high.get(), above_weight, below_weight)
+        far = where(is_high.get(), below_weight, above_weight)
+        fitted = _better_distance(rising, near, far, now, width)
+        halfway = call("hadd", *(each.get().view(ordinals_of(dtype)) for each in (low, high))).view(dtype)
+        is_done = is_root | (absolute(fitted - now) <= epsilon * now) | halfway.equals(low.get())
+        trusts = (low.get() < fitted) & (fitted < high.get()) & ((step < _FREE_STEPS) | (step & 1).equals(0))
+        distance.set(where(is_done, now, where(trusts, fitted, halfway)))
+        steps.set(step + 1)
+        with when(is_done | (j >= end) | (steps.get() >= _FREE_STEPS + 16 * dtype.size)):
+            found()
     return where(is_high.get(), following, pole), where(is_high.get(), -distance.get(), distance.get())
 
 
@@ -193,12 +231,14 @@ def find_roots(batch: Value, j: Value, level: Level) -> None:
     own = level.of(batch)
     numbers, start = own.numbers, own.bounds_around(j)[0]
     end = own.integers.get(start, _POLES)
-    with when(j < end):
-        origin, gap = _find_root(own, j, start, end)
-        for column, number in ((_ORIGIN, origin), (_GAP, gap), (_VALUE, origin + gap)):
+    origin, gap = Variable(numbers.get(j, _POLE)), Variable(numbers.zero.real)
+    # A team takes one idle step for a deflated value.
+    with when(own.team.size > 1 or j < end):
+        for variable, number in zip((origin, gap), _find_root(own, j, start, end), strict=True):
+            variable.set(where(j < end, number, variable.get()))
+    with own.team.leader():
+        for column, number in ((_ORIGIN, origin.get()), (_GAP, gap.get()), (_VALUE, origin.get() + gap.get())):
             numbers.put(j, column, number)
-    with otherwise():
-        numbers.put(j, _VALUE, numbers.get(j, _POLE))
 
 
 def find_exact_weights(batch: Value, i: Value, level: Level) -> None:
@@ -210,8 +250,8 @@ def find_exact_weights(batch: Value, i: Value, level: Level) -> None:
         to_root = (numbers.get(rows, _ORIGIN) - pole) + numbers.get(rows, _GAP)
         return to_root / where(rows.numbers.equals(i), rho, numbers.get(rows, _POLE) - pole)
 
-    with when(i < end):
-        square = _fold(own.team, start, end, literal(1, rho.dtype), operator.mul, ratio)
+    square = _fold(own.team, start, where(i < end, end, start), literal(1, rho.dtype), operator.mul, ratio)
+    with own.team.leader(), when(i < end):
         numbers.put(i, _EXACT_WEIGHT, call("copysign", call("sqrt", absolute(square)), numbers.get(i, _WEIGHT)))
 
 
@@ -225,29 +265,30 @@ def form_vectors(batch: Value, j: Value, level: Level, values: Matrices, u: Matr
         other = numbers.get(rows, _VALUE)
         return ((other < value) | (other.equals(value) & (rows.numbers < j))).to(int32)
 
-    rank = _fold(own.team, start, stop, as_value(0), operator.add, precedes)
-    values.of(batch).put(start + rank, 0, value)
-    with when(rank >= skipped):
-        vector, filled = u.of(batch).at(0, rank - skipped), where(j < end, end, start)
-        with when(j < end):
-            origin, gap = numbers.get(j, _ORIGIN), numbers.get(j, _GAP)
+    def entry(slot: Rows | Value) -> Value:
+        return numbers.get(slot, _EXACT_WEIGHT) * (gap / own.distance(slot, origin, gap))
 
-            def entry(slot: Rows | Value) -> Value:
-                return numbers.get(slot, _EXACT_WEIGHT) * (gap / own.distance(slot, origin, gap))
-
-            scale = 1 / call("sqrt", own.sum(start, end, lambda rows: entry(rows) * entry(rows)))
-            for slot in loop(start, end, name="slot"):
-                vector.put(integers.get(slot, _SOURCE), 0, entry(slot) * scale)
-        for slot in loop(filled, stop, name="slot"):
-            vector.put(integers.get(slot, _SOURCE), 0, slot.equals(j).to(value.dtype))
-        for slot in loop(end, stop, name="slot"):
-            sine = numbers.get(slot, _SINE)
-            with when(sine.differs(0)):
-                places = [integers.get(slot, each) for each in (_SOURCE, _PARTNER)]
-                cosine = numbers.get(slot, _COSINE)
-                first, second = map(vector.get, places)
-                vector.put(places[0], 0, cosine * first - sine * second)
-                vector.put(places[1], 0, sine * first + cosine * second)
+    team, origin, gap = own.team, numbers.get(j, _ORIGIN), numbers.get(j, _GAP)
+    rank = _fold(team, start, stop, as_value(0), operator.add, precedes)
+    with team.leader():
+        values.of(batch).put(start + rank, 0, value)
+    vector, is_wanted = u.of(batch).at(0, rank - skipped), rank >= skipped
+    filled, last = where(is_wanted & (j < end), end, start), where(is_wanted, stop, start)
+    scale = 1 / call("sqrt", own.sum(start, filled, lambda rows: entry(rows) * entry(rows)))
+    for slot in team.each(start, filled):
+        vector.put(integers.get(slot, _SOURCE), 0, entry(slot) * scale)
+    for slot in team.each(filled, last):
+        vector.put(integers.get(slot, _SOURCE), 0, slot.equals(j).to(value.dtype))
+    team.sync()
+    # Each rotation may take the result of the one before, so one member makes them all.
+    for slot in loop(end, where(team.member.equals(0), last, end), name="slot"):
+        sine = numbers.get(slot, _SINE)
+        with when(sine.differs(0)):
+            places = [integers.get(slot, each) for each in (_SOURCE, _PARTNER)]
+            cosine = numbers.get(slot, _COSINE)
+            first, second = map(vector.get, places)
+            vector.put(places[0], 0, cosine * first - sine * second)
+            vector.put(places[1], 0, sine * first + cosine * second)
 
 
 def multiply_halves(

@@ -25,12 +25,24 @@ _PARTIALS = 16
 REDUCED_BYTES = 64
 
 Candidate = tuple[Value, Value]
+Combine = Callable[[Value, Value], Value]
 
 
 def _better(first: Candidate, second: Candidate) -> Candidate:
     """The candidate of the larger size, and of equal ones that of the lower row."""
     wins = (second[0] > first[0]) | (second[0].equals(first[0]) & (second[1] < first[1]))
     return where(wins, second[0], first[0]), where(wins, second[1], first[1])
+
+
+class Holding(NamedTuple):
+    """A GPU's workgroup that keeps whole columns in registers, of which each work-item has some `rows`."""
+
+    size: int
+    rows: int
+    columns: int
+
+    def own_rows(self) -> list[Value]:
+        return [thread_id() + turn * self.size for turn in range(self.rows)]
 
 
 class Team(NamedTuple):
@@ -74,18 +86,23 @@ class Team(NamedTuple):
         values = [fold_lanes(part, operator.add) for element in elements for part in element.parts]
         if self.size > 1:
             step = REDUCED_BYTES // values[0].dtype.size
-            values = [total for at in range(0, len(values), step) for total in self._add(values[at : at + step])]
+            values = [total for at in range(0, len(values), step) for total in self._fold(values[at : at + step])]
         parts = len(elements[0].parts)
         return [Element(*values[at : at + parts]) for at in range(0, len(values), parts)]
 
-    def _add(self, values: Sequence[Value]) -> list[Value]:
+    def fold(self, value: Value, combine: Combine) -> Value:
+        """Combines all lanes of all members, and gives each member the result."""
+        own = fold_lanes(value, combine)
+        return own if self.size == 1 else self._fold([own], combine)[0]
+
+    def _fold(self, values: Sequence[Value], combine: Combine = operator.add) -> list[Value]:
         dtype, count, member = values[0].dtype, len(values), self.member
         # The padding spreads different values' partial results over the banks.
         pitch = self.size + _PARTIALS
         given, totals = scratch("given", dtype, count * pitch), scratch("totals", dtype, count)
 
         def add(line: Pointer, places: range) -> Value:
-            return functools.reduce(operator.add, (line[place] for place in places))
+            return functools.reduce(combine, (line[place] for place in places))
 
         for position, value in enumerate(values):
             given[member + position * pitch] = value

@@ -21,6 +21,8 @@ from anygpu.lang.values import Value, as_value, call, minimum, where
 SIDE_LANES = 16
 #: A CPU keeps this many vector registers of right-hand sides.
 REGISTERS = 8
+#: The columns of a triangle whose loads a GPU's work-item has in flight together.
+_BUNCH = 4
 
 
 class Diagonal(enum.IntEnum):
@@ -61,26 +63,48 @@ class System(NamedTuple):
         return remainder.get()
 
 
+def _stage_triangle(own: System, most_rows: int, side: Value, lane: Value) -> Matrices:
+    """A copy in local memory, with the diagonal in its place, and the identity beyond the system's size."""
+    triangle, sides = own.sides.scratch("local", most_rows, most_rows), group_size() // SIDE_LANES
+    bunch = min(_BUNCH * sides, most_rows)
+    for first in loop(side, most_rows, bunch, name="first", unroll=1):
+        places = [(lane + i, first + j) for j in range(0, bunch, sides) for i in range(0, most_rows, SIDE_LANES)]
+        found = [own.triangle.load(i, j, (j < i) & (i < own.size)) for i, j in places]
+        for (i, j), element in zip(places, found, strict=True):
+            with when(i.differs(j)):
+                triangle.store(i, j, element)
+    row = thread_id()
+    with when(row < most_rows):
+        triangle.store(row, row, own.diagonal_at(minimum(row, own.size - 1)).unless(row >= own.size, 1))
+    return triangle
+
+
 def substitute_in_local_memory(system: System, most_rows: int) -> None:
-    own = system.own_share()
-    size, side, lane = own.size, thread_id() // SIDE_LANES, thread_id() % SIDE_LANES
-    sides = group_size() // SIDE_LANES
-    triangle = own.sides.scratch("local", most_rows + 1, most_rows)
-    x = own.sides.scratch("local", most_rows + SIDE_LANES, sides).at(0, side)
-    for i in loop(lane, size, SIDE_LANES):
-        x.store(i, 0, own.sides.load(i, minimum(side, own.side_count - 1)))
-        for j in loop(side, i, sides):
-            triangle.store(i, j, own.triangle.load(i, j))
-        with when(side.equals(0)):
-            triangle.store(i, i, own.diagonal_at(i))
-    barrier(orders_global=True)
-    for k in loop(0, size, name="k", never_empty=True):
-        solved = own.finish(Running(x.load(k)), triangle.load(k, k))
-        for i in loop(k + 1 + lane, size, SIDE_LANES):
-            x.store(i, 0, x.load(i).minus_product(triangle.load(i, k), solved))
-        with when(lane.equals(0) & (side < own.side_count)):
-            own.sides.store(k, side, solved)
+    """Each work-item holds a few neighbouring rows of one side. It solves those in its turn, for the later ones."""
+    own, held = system.own_share(), most_rows // SIDE_LANES
+    side, lane = thread_id() // SIDE_LANES, thread_id() % SIDE_LANES
+    top = lane * held
+    exists = [(top + i < own.size) & (side < own.side_count) for i in range(held)]
+    x = [Running(own.sides.load(top + i, side, exists[i])) for i in range(held)]
+    triangle = _stage_triangle(own, most_rows, side, lane)
+    solved = own.sides.scratch("local", most_rows + SIDE_LANES, group_size() // SIDE_LANES).at(0, side)
+    barrier()
+    for first in loop(0, own.size, held, name="first", unroll=1, never_empty=True):
+        block = [triangle.load_run(top, first + k, held) for k in range(held)]
+        with when(top.equals(first)):
+            for k, column in enumerate(block):
+                known = own.finish(x[k], column[k])
+                for i in range(k + 1, held):
+                    x[i].set(x[i].get().minus_product(column[i], known))
+            solved.store_run(top, 0, [each.get() for each in x])
         barrier()
+        with when(top > first):
+            for column, known in zip(block, solved.load_run(first, 0, held), strict=True):
+                for each, factor in zip(x, column, strict=True):
+                    each.set(each.get().minus_product(factor, known))
+    for i, each in enumerate(x):
+        with when(exists[i]):
+            own.sides.store(top + i, side, each.get())
 
 
 def substitute_in_registers(system: System, most_rows: int, team: Team) -> None:
