@@ -147,6 +147,34 @@ def test_the_host_seldom_waits(monkeypatch):
     assert torch.anygpu.kernel_stats()["launched"] - before < 6 * info.iterations
 
 
+@slow
+def test_a_gpu_takes_two_launches_an_iteration_and_stops_near_the_end():
+    matrix, b = from_scipy(poisson(40), MINIMAL, torch.float32), torch.randn(40**2).to(MINIMAL)
+    first, _ = cg(matrix, b, rtol=1e-4)
+    with torch.anygpu.device(MINIMAL), torch.anygpu.profile() as profile:
+        x, info = cg(matrix, b, rtol=1e-4)
+    assert 2 * info.iterations < len(profile.kernels) < 2.2 * info.iterations + 40
+    assert torch.equal(x, first)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("shift", "options", "message"),
+    [
+        (0, {"maxiter": 11}, "in 11 iterations: it reached maxiter"),
+        (0, {"rtol": 0}, "rounding keeps"),
+        (-3, {}, "A is not positive definite"),
+        (-9, {"M": "jacobi"}, "preconditioner is not positive definite"),
+    ],
+)
+def test_failure_on_a_gpu_is_that_on_the_cpu(shift, options, message):
+    matrix, b, found = poisson(40) + shift * scipy.sparse.eye_array(1600), torch.randn(40**2), []
+    for device in (MINIMAL, "cpu"):
+        with pytest.warns(ConvergenceWarning, match=message):
+            found.append(cg(matrix, b.to(device), **options)[0].cpu())
+    torch.testing.assert_close(*found, rtol=1e-3, atol=1e-3)
+
+
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
     ("options", "reason", "message"),

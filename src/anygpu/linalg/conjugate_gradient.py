@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
+from anygpu.families.sparse import statuses
 from anygpu.linalg import iteration, maps
 from anygpu.linalg.maps import Map
 from anygpu.linalg.scipy_matrices import from_scipy, is_scipy_sparse
@@ -18,12 +19,12 @@ _DTYPES = torch.float32, torch.float64, torch.complex64, torch.complex128
 _DEFAULT_RTOL = 1e-5
 #: By status: its name, and what a warning says of it.
 _REASONS = {
-    iteration.CONVERGED: ("converged", ""),
-    iteration.RUNNING: ("maxiter", "it reached maxiter; raise that, or pass a preconditioner such as M='jacobi'"),
-    iteration.STAGNATED: ("stagnated", "rounding keeps the residual from falling; raise rtol, or use double precision"),
-    iteration.BAD_PRECONDITIONER: ("breakdown", "it broke down, as the preconditioner is not positive definite"),
-    iteration.BAD_MATRIX: ("breakdown", "it broke down, as A is not positive definite or its product is not finite"),
-    iteration.NOT_FINITE: ("breakdown", "it broke down, as A, b or x0 holds NaN or infinity, or a result overflowed"),
+    statuses.CONVERGED: ("converged", ""),
+    statuses.RUNNING: ("maxiter", "it reached maxiter; raise that, or pass a preconditioner such as M='jacobi'"),
+    statuses.STAGNATED: ("stagnated", "rounding keeps the residual from falling; raise rtol, or use double precision"),
+    statuses.BAD_PRECONDITIONER: ("breakdown", "it broke down, as the preconditioner is not positive definite"),
+    statuses.BAD_MATRIX: ("breakdown", "it broke down, as A is not positive definite or its product is not finite"),
+    statuses.NOT_FINITE: ("breakdown", "it broke down, as A, b or x0 holds NaN or infinity, or a result overflowed"),
 }
 
 
@@ -105,7 +106,7 @@ def _preconditioner(M: Any, A: torch.Tensor | Map, b: torch.Tensor) -> Map | tor
 def _report(outcome: iteration.Outcome, b: torch.Tensor, is_vector: bool) -> Info:
     status, steps = int(outcome.status.max()), int(outcome.steps.max())
     reason, explanation = _REASONS[status]
-    if status != iteration.CONVERGED:
+    if status != statuses.CONVERGED:
         worst = outcome.status.argmax()
         residual, tolerance = (float(each.flatten()[worst]) for each in (outcome.residual, outcome.tolerance))
         warnings.warn(
@@ -114,8 +115,8 @@ def _report(outcome: iteration.Outcome, b: torch.Tensor, is_vector: bool) -> Inf
             ConvergenceWarning,
             stacklevel=3,
         )
-    residuals = outcome.residual.squeeze(-2).to(b.dtype.to_real())
-    return Info(status == iteration.CONVERGED, steps, residuals.squeeze(-1) if is_vector else residuals, reason)
+    residuals = torch.from_numpy(outcome.residual).squeeze(-2).to(b.dtype.to_real())
+    return Info(status == statuses.CONVERGED, steps, residuals.squeeze(-1) if is_vector else residuals, reason)
 
 
 class _Implicit(torch.autograd.Function):

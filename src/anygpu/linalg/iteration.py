@@ -13,18 +13,20 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
+from anygpu.families.sparse.statuses import BAD_MATRIX, BAD_PRECONDITIONER, CONVERGED, NOT_FINITE, RUNNING, STAGNATED
 from anygpu.linalg.maps import Map
 
-#: A column's status. The later ones are worse.
-CONVERGED, RUNNING, STAGNATED, BAD_PRECONDITIONER, BAD_MATRIX, NOT_FINITE = range(6)
 #: The rows of the state, which has one number in each for each column.
 _STATUS, _STEPS, _ALIGNMENT, _LIMIT, _LENGTH, _WEIGHT = range(6)
 #: Each look stalls the device, and what runs past the end is wasted. So the host looks after this long, or after this
 #: many iterations, or this share of those so far, whichever is most. Results do not depend on it.
 _RUN_SECONDS, _SHORTEST_RUN, _RUN_SHARE = 2e-3, 4, 1 / 16
 _ALIGNED_ROWS = 64
+#: The sparse kernels count their steps in the solution's dtype.
+_COUNTABLE_STEPS = 1 << 24
 
 
 def _inner(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
@@ -160,63 +162,104 @@ def _stages(
     return [lambda: step(x, p, r, state, multiply(p), preconditioner)]
 
 
-def _round(
-    problem: Problem, r: torch.Tensor, settings: torch.Tensor, budget: int
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Solves for `r` over its norm, from zero. Gives the solution, the statuses and the steps."""
-    x, p, r, *state = _for_device(r.device, _cg_start)(r, *settings)
+def _next_run(run: int, seconds: float, done: int, needed: float = math.inf) -> int:
+    """The iterations until the next look, where the last `run` took so long, and about `needed` are still to come."""
+    return int(max(min(max(run * _RUN_SECONDS / seconds, done * _RUN_SHARE), needed), _SHORTEST_RUN))
+
+
+class _Round(NamedTuple):
+    """A solution from zero for a residual over its `scale`."""
+
+    x: torch.Tensor
+    scale: torch.Tensor
+    status: np.ndarray
+    steps: np.ndarray
+
+
+def _round_in_sparse_kernels(problem: Problem, r: torch.Tensor, settings: np.ndarray, budget: int) -> _Round | None:
+    """Two launches an iteration, where those serve. The residual's fall so far says when to look next."""
+    from anygpu.backend.operators.sparse.descent import descent_for
+    from anygpu.backend.operators.sparse.launches import Multiplier
+
+    multiply, scaling = problem
+    if callable(scaling) or not isinstance(multiply, Multiplier) or not (descent := descent_for(multiply, scaling, r)):
+        return None
+    scale = torch.from_numpy(settings[0]).to(r.device, r.dtype)
+    torch.div(r, scale, out=descent.residual)
+    limit, budget = settings[1].item() ** 2, min(budget, _COUNTABLE_STEPS)
+    descent.advance(1, limit)
+    done, run, before = 0, 2 * _SHORTEST_RUN, 1.0
+    while True:
+        run, started = min(run, budget - done), time.perf_counter()
+        descent.advance(run, limit)
+        done, (status, steps, squares) = done + run, descent.progress()
+        if done == budget or status != RUNNING:
+            return _Round(descent.solution, scale, np.full(scale.shape, status), np.full(scale.shape, steps))
+        needed = 1 + run * math.log(squares / limit) / math.log(before / squares) if 0 < squares < before else math.inf
+        run, before = _next_run(run, time.perf_counter() - started, done, needed), squares
+
+
+def _round(problem: Problem, r: torch.Tensor, settings: np.ndarray, budget: int) -> _Round:
+    """`settings` has each column's scale, the reduction that is asked of it, and its status."""
+    if r.device.type == "anygpu" and (found := _round_in_sparse_kernels(problem, r, settings, budget)):
+        return found
+    scale, *others = torch.from_numpy(settings).to(r.device, r.dtype.to_real())
+    x, p, r, *state = _for_device(r.device, _cg_start)(r, scale, *others)
     _for_device(r.device, _cg_turn)(x, p, state, r, problem.precondition(r))
     stages, done, run = _stages(problem, x, p, r, state), 0, _SHORTEST_RUN
     while True:
         run, started = 1 if r.is_cpu else min(run, budget - done), time.perf_counter()
         for stage in stages * run:
             stage()
-        done, status = done + run, state[_STATUS].cpu()
+        done, status = done + run, state[_STATUS].cpu().numpy()
         if done == budget or not (status == RUNNING).any():
-            return x, status, state[_STEPS].cpu()
-        run = int(max(run * _RUN_SECONDS / (time.perf_counter() - started), _SHORTEST_RUN, done * _RUN_SHARE))
+            return _Round(x, scale, status, state[_STEPS].cpu().numpy())
+        run = _next_run(run, time.perf_counter() - started, done)
 
 
 class Outcome(NamedTuple):
-    """All but `x` are on the CPU, with one number for each column."""
+    """All but `x` have one number for each column. NumPy handles so few faster than PyTorch does."""
 
     x: torch.Tensor
-    status: torch.Tensor
-    steps: torch.Tensor
-    residual: torch.Tensor
-    tolerance: torch.Tensor
+    status: np.ndarray
+    steps: np.ndarray
+    residual: np.ndarray
+    tolerance: np.ndarray
 
 
 def solve(
     problem: Problem, b: torch.Tensor, x0: torch.Tensor | None, rtol: float, atol: float, maxiter: int
 ) -> Outcome:
-    def norms(columns: torch.Tensor) -> torch.Tensor:
-        return _for_device(b.device, _column_norms)(columns).cpu().double()
+    def norms(columns: torch.Tensor) -> np.ndarray:
+        return _for_device(b.device, _column_norms)(columns).cpu().numpy().astype(np.float64)
+
+    def on_device(mask: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(mask).to(b.device)
 
     size = norms(b)
-    tolerance = (rtol * size).clamp(min=atol)
+    with np.errstate(all="ignore"):
+        tolerance = np.maximum(rtol * size, atol)
     x, r = torch.zeros_like(b), b
     if x0 is not None:
-        x = x0.masked_fill((size == 0).to(b.device), 0).contiguous()
+        x = x0.masked_fill(on_device(size == 0), 0).contiguous()
         r = b - problem.multiply(x)
         size = norms(r)
-    status = torch.where(size.isfinite(), RUNNING, NOT_FINITE).int()
-    steps, aim = torch.zeros_like(status), tolerance
+    status = np.where(np.isfinite(size), RUNNING, NOT_FINITE)
+    steps, aim = np.zeros_like(status), tolerance
     while True:
-        status = status.masked_fill((size <= tolerance) & (status != NOT_FINITE), CONVERGED)
+        status = np.where((size <= tolerance) & (status != NOT_FINITE), CONVERGED, status)
         running, budget = status == RUNNING, maxiter - int(steps.max())
         if not (budget and running.any()):
             return Outcome(x, status, steps, size, tolerance)
-        reduction = (aim / size).clamp(min=torch.finfo(b.dtype).eps)
-        settings = torch.stack([torch.where(running, size, 1), reduction, status]).to(b.device, b.dtype.to_real())
-        correction, status, taken = _round(problem, r.contiguous(), settings, budget)
-        candidate = torch.addcmul(x, settings[0], correction)
+        with np.errstate(all="ignore"):
+            settings = np.stack([np.where(running, size, 1), np.maximum(aim / size, torch.finfo(b.dtype).eps), status])
+        correction, scale, status, taken = _round(problem, r.contiguous(), settings, budget)
+        candidate = torch.addcmul(x, scale, correction)
         r = b - problem.multiply(candidate)
         reached = norms(r)
-        is_finite = reached.isfinite()
-        x = candidate if is_finite.all() else torch.where(is_finite.to(b.device), candidate, x)
+        is_finite = np.isfinite(reached)
+        x = candidate if is_finite.all() else torch.where(on_device(is_finite), candidate, x)
         # A column that only seemed to converge goes on for as long as that halves its true residual.
-        seeming = running & (status == CONVERGED)
-        status = torch.where(seeming, torch.where(reached < size / 2, RUNNING, STAGNATED).int(), status)
-        status = status.masked_fill(~is_finite, NOT_FINITE)
-        size, steps, aim = torch.where(is_finite, reached, size), steps + taken, tolerance / 2
+        status = np.where(running & (status == CONVERGED), np.where(reached < size / 2, RUNNING, STAGNATED), status)
+        status = np.where(is_finite, status, NOT_FINITE)
+        size, steps, aim = np.where(is_finite, reached, size), steps + taken, tolerance / 2

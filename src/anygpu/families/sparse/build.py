@@ -7,10 +7,12 @@ from typing import NamedTuple
 
 from anygpu.compiler.expressions import Storage
 from anygpu.compiler.graph import Graph
+from anygpu.compiler.loop_settings import group_size
 from anygpu.compiler.steps import Handwritten
-from anygpu.families.sparse import settings
+from anygpu.families.sparse import descent, settings
 from anygpu.families.sparse.kernel import Product
-from anygpu.lang.arguments import Buffer
+from anygpu.lang.arguments import Buffer, Late, Parameter
+from anygpu.lang.kernel import KernelCall
 
 
 class Level[Indices](NamedTuple):
@@ -71,3 +73,26 @@ def sampled_product(
     factors = _buffer(left, "left"), _buffer(right, "right")
     call = settings.samples_call(*indices, rows.length, factors, depth, _buffer(result, "result"), graph.capabilities)
     graph.add(Handwritten(call, (result,), 2 * rows.length * depth))
+
+
+def descent_step(
+    graph: Graph,
+    vectors: Storage,
+    state: Storage,
+    matrix: Sequence[Storage],
+    offsets: Sequence[int] | None,
+    scaling: Storage | None,
+    limit: Late | float,
+) -> None:
+    """An iteration of conjugate gradients. `matrix` is the bands at `offsets`, or else values, starts and columns."""
+    size, arrays = vectors.length // descent.VECTORS, [_buffer(each, "matrix") for each in matrix]
+    groups, factors = settings.descent_groups(size, graph.capabilities), scaling and _buffer(scaling, "scaling")
+    memory = _buffer(vectors, "vectors"), _buffer(state, "state")
+    own = descent.Iteration(*memory, factors, Parameter(size), Parameter(groups))
+    form = descent.Compressed(*arrays) if offsets is None else descent.Banded(arrays[0], tuple(map(Parameter, offsets)))
+    for kernel, arguments, operations in (
+        (descent.descend, (own,), 4 * size),
+        (descent.turn, (own, form, Parameter(limit, state.dtype, "limit")), 6 * size + 4 * matrix[0].length),
+    ):
+        call = KernelCall(kernel, arguments, groups, group_size(graph.capabilities))
+        graph.add(Handwritten(call, (vectors, state), operations, overwrites=True))

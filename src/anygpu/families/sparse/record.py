@@ -1,13 +1,16 @@
-"""The known answer of sparse products."""
+"""The known answers of sparse products, and of conjugate gradients."""
 
 import numpy as np
 
 from anygpu.compiler.expressions import Storage
-from anygpu.families.family import Family
-from anygpu.families.sparse import build, settings
+from anygpu.families.family import Answers, Family
+from anygpu.families.sparse import build, descent, settings
 from anygpu.families.trial import KnownAnswer, Trial, compare
+from anygpu.lang.capabilities import Capabilities
 from anygpu.lang.dtypes import DType, float32, int32
+from anygpu.lang.kernel import KernelCall
 from anygpu.runtime.device import Device
+from anygpu.runtime.findings import FUSED_DESCENT
 
 _HEIGHT, _WIDTH, _DEPTH = 301, 203, 20
 
@@ -36,4 +39,39 @@ def _products(device: Device) -> float:
     return compare(trial.run(*results), [matrix @ vector, matrix @ right, (left @ right.T)[rows, columns]])
 
 
-SPARSE = Family("sparse", lambda capabilities: {"sparse products": KnownAnswer(_products)})
+def _descent(device: Device) -> float | None:
+    """Solves a system of five bands, given as bands and by rows."""
+    size, offsets, trial = 2 * _HEIGHT, (-_DEPTH, -1, 0, 1, _DEPTH), Trial(device)
+    if not settings.descends(size, device.capabilities):
+        return None
+
+    def given(numbers: np.ndarray, dtype: DType = float32) -> Storage:
+        return trial.graph.place(trial.given(np.ascontiguousarray(numbers), dtype)).storage
+
+    parts = [np.eye(size, k=offset) * (-1 if offset else 6) for offset in offsets]
+    matrix, start = np.sum(parts, 0), np.zeros((descent.VECTORS, size))
+    start[descent.RESIDUAL], (rows, columns) = trial.normal(size), matrix.nonzero()
+    indices = np.searchsorted(rows, np.arange(size + 1)), columns
+    by_rows = [given(matrix[rows, columns]), *(given(each, int32) for each in indices)]
+    results = trial.given(start), trial.given(start)
+    for vectors, form in zip(results, (([given(np.sum(parts, 2))], offsets), (by_rows, None)), strict=True):
+        state = given(np.zeros(settings.descent_numbers(size, device.capabilities)))
+        build.descent_step(trial.graph, trial.graph.place(vectors).storage, state, *form, None, 1e-10)
+    launch = trial.compile()
+    for _ in range(30):
+        launch()
+    solution = np.linalg.solve(matrix, start[descent.RESIDUAL])
+    return compare([trial.read(each)[descent.SOLUTION] for each in results], [solution, solution])
+
+
+_PRODUCTS = {"sparse products": KnownAnswer(_products)}
+_DESCENT = {"conjugate gradients": KnownAnswer(_descent, (FUSED_DESCENT,))}
+
+
+def _first_use(capabilities: Capabilities, call: KernelCall) -> Answers:
+    return _DESCENT if call.function in (descent.descend, descent.turn) else _PRODUCTS
+
+
+SPARSE = Family(
+    "sparse", lambda capabilities: _PRODUCTS | _DESCENT if capabilities.parallel_groups else _PRODUCTS, _first_use
+)

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from anygpu.compiler.index import ceil_div
 from anygpu.compiler.loop_settings import FULL_GROUP_SIZE, group_size
+from anygpu.families.sparse import descent
 from anygpu.families.sparse import kernel as sparse
 from anygpu.families.sparse.kernel import Product, Samples
 from anygpu.lang.arguments import Buffer, Parameter
 from anygpu.lang.capabilities import Capabilities
 from anygpu.lang.dtypes import int64
 from anygpu.lang.kernel import KernelCall
+from anygpu.runtime.findings import FUSED_DESCENT
 
 #: The entries that a GPU's workgroup holds in local memory.
 _STAGED_ENTRIES = 2048
@@ -33,6 +35,26 @@ def share_cost(total: int, capabilities: Capabilities) -> int:
     if capabilities.parallel_groups:
         return _STAGED_ENTRIES - longest_piece(capabilities)
     return ceil_div(total, max(1, min(total // _CPU_GRAIN, 8 * capabilities.compute_units)))
+
+
+def descends(size: int, capabilities: Capabilities) -> bool:
+    """Whether conjugate gradients may take their own kernels, whose vectors share a buffer and count in 32 bits."""
+    fits = size < 1 << 30 and descent.VECTORS * size * 8 <= capabilities.buffer_bytes
+    return capabilities.parallel_groups and fits and FUSED_DESCENT not in capabilities.turned_off
+
+
+def has_short_rows(height: int, count: int, longest: int) -> bool:
+    """Whether a work-item may take a whole row. That wastes the cache on long ones, unless there are few entries."""
+    return longest <= 64 and count <= max(12 * height, 1 << 20)
+
+
+def descent_groups(size: int, capabilities: Capabilities) -> int:
+    """Few, since each adds up the partial sums of all."""
+    return min(ceil_div(size, FULL_GROUP_SIZE), 4 * max(capabilities.compute_units, 8))
+
+
+def descent_numbers(size: int, capabilities: Capabilities) -> int:
+    return descent.NUMBERS + descent.SUMS * descent_groups(size, capabilities)
 
 
 def _lanes(width: int, element_bytes: int, capabilities: Capabilities) -> int:
