@@ -29,6 +29,7 @@ def test_sorting_scans_scatters_and_sampling():
 r = torch.randn
 check(lambda x: x.sort(stable=True), r(3, 21))
 check(lambda x: x.sort(stable=True), torch.randint(99, (2100,)))
+check(lambda x, i, v: x.scatter_add(1, i, v), r(2, 9), torch.randint(9, (2, 130)), r(2, 130))
 check(lambda x: x.topk(2), r(2, 131))
 check(lambda x: x.cumsum(1), r(3, 21))
 check(lambda x: x.cumsum(0), torch.randint(9, (2100,)))
@@ -39,6 +40,17 @@ check(lambda g: torch.ops.aten.upsample_linear1d_backward(g, [7], [1, 2, 3], Fal
 check(lambda x: F.adaptive_max_pool2d(x, 2), r(1, 3, 5))
 grids = r(1, 2, 2, 3), r(1, 2, 3, 3), r(1, 2, 3, 2)
 check(lambda *t: torch.ops.aten.grid_sampler_2d_backward(*t, 0, 0, True, [True, True]), *grids)
-check(lambda x, t: F.ctc_loss(x, t, [5, 4], [2, 1]), r(5, 2, 3), torch.tensor([[1, 2], [2, 2]]))
+texts = torch.tensor([[1, 2], [2, 2]])
+check(lambda x, t: F.ctc_loss(x.requires_grad_(), t, [5, 4], [2, 1]), r(5, 2, 3), texts)
 """
     assert run_under_oclgrind(source, "minimal") == []
+
+
+@pytest.mark.slow
+def test_the_radix_sort():
+    source = """
+from anygpu.families.sort import settings
+settings.goes_by_bytes = lambda *_: True
+check(lambda x: x.sort(stable=True), torch.randn(1000))
+"""
+    assert run_under_oclgrind(source, "adreno") == []

@@ -74,10 +74,14 @@ def indices(*shape):
 
 CALLS = {
     "fused_kernel": operator(aten._softmax.default, meta(5000, 300), 0, False),
-    "scan_tiles_kernel": operator(aten.cumsum.default, meta(3, 5000), 1),
+    "scan_tiles_kernel": operator(aten.cumsum.default, meta(3, 500), 1),
+    "scan_stretches_kernel": operator(aten.cumsum.default, meta(3, 5000), 1),
+    "distribute_kernel": operator(aten.sort.default, meta(1 << 22)),
+    "sum_in_fixed_point_kernel": operator(aten.scatter_add.default, meta(3, 50), 1, indices(3, 500), meta(3, 500)),
     "by_network_kernel": operator(aten.sort.default, meta(3, 5000)),
     "each_item_kernel": operator(aten.index_add.default, meta(50, 64), 0, indices(500), meta(500, 64)),
-    "path_sums_kernel": operator(_path_sums, meta(2, 50, 15), indices(2, 15), indices(2, 2), False),
+    "path_sums_kernel": operator(_path_sums, meta(2, 50, 601), indices(2, 601), indices(2, 3), [False]),
+    "path_sums_in_local_memory_kernel": operator(_path_sums, meta(2, 50, 15), indices(2, 15), indices(2, 3), [False]),
     "sampled_teams_kernel": sparse_products,
     "substitute_in_local_memory_kernel": factorisations,
     "fourier_in_local_memory_kernel": transforms,
@@ -137,7 +141,7 @@ randn = torch.randn
 RESULTS = {
     "loops": lambda: (lambda x: (x.sum(0), x.sum(1), x.sum(), x + 1), whole(1301, 517)),
     "scan": lambda: (lambda x, y: (x.cumsum(1), y.cumsum(1)), whole(2, 20011), whole(77, 37)),
-    "sort": lambda: (lambda x: x.sort(stable=True), whole(2, 4500)),
+    "sort": lambda: (lambda x, y: (*x.sort(stable=True), *y.sort(stable=True)), whole(2, 4000), randn(20011)),
     "scatter": lambda: (lambda x, i, y: x.index_add(0, i, y), whole(9, 70), torch.randint(9, (300,)), whole(300, 70)),
     "sampling": lambda: (lambda x: functional.interpolate(x, (19, 23), mode="bicubic"), randn(2, 3, 9, 11)),
     "ctc": lambda: (ctc, randn(90, 2, 9).log_softmax(2), torch.randint(1, 9, (2, 40))),

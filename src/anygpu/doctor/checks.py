@@ -105,6 +105,7 @@ ALSO_RUNS = {
     "pooling and resampling": ("sampling", "scatter", "sort"),
     "losses": ("ctc", "scatter", "sort"),
     "scatters": ("sort",),
+    "radix sort": ("scan",),
     "long convolutions": ("fourier",),
     **dict.fromkeys(("thin products", "factorisations", "eigenvalues", "compiled training"), ("matmul",)),
 }

@@ -55,8 +55,9 @@ def _enforce(device: Device, name: str, answer: KnownAnswer, verdict: Verdict) -
 
 
 def _conditions(device: Device, answer: KnownAnswer) -> Capabilities:
-    """An answer with fast paths multiplies matrices, whose instructions have a test of their own."""
-    return MATMUL.proven(device.capabilities) if answer.paths else device.capabilities
+    """An answer with fast paths other than atomics multiplies matrices, whose instructions have a test of their own."""
+    multiplies = set(answer.paths) - {findings.LOCAL_ATOMICS}
+    return MATMUL.proven(device.capabilities) if multiplies else device.capabilities
 
 
 def _judged(prover: Prover, device: Device, name: str, answer: KnownAnswer) -> Verdict:

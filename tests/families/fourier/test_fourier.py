@@ -34,12 +34,16 @@ def case(device, name, shape, marks=(), **options):
         case(NATIVE, "fft", (1, 1 << 20), slow),
         case(NATIVE, "rfft", (9, 375), slow),
         case(NATIVE, "rfft2", (3, 48, 60), slow, norm="ortho"),
+        case(NATIVE, "ifft2", (53, 67), slow),
+        case(MINIMAL, "ifft", (33, 61), slow),
         case(MINIMAL, "irfft", (33, 181), slow),
         case(MINIMAL, "fft", (2, 1 << 16), slow),
         case(NATIVE, "fft", (40, 7 * 11 * 13), exhaustive),
         case(NATIVE, "hfft", (9, 100), exhaustive, n=301),
         case(NATIVE, "ifftn", (12, 17, 20), exhaustive, norm="forward"),
         case(MINIMAL, "fft", (9, 1009), exhaustive),
+        case(MINIMAL, "fft2", (73, 97), exhaustive),
+        case(NATIVE, "ifft", (2, 10007), exhaustive),
         case(MINIMAL, "rfft2", (3, 48, 60), exhaustive),
     ],
 )
@@ -87,6 +91,7 @@ def test_bad_arguments_raise_as_on_the_cpu():
 def test_no_races_and_no_stray_accesses():
     source = """
 check(torch.fft.fft, torch.randn(3, 120, dtype=torch.complex64))
+check(torch.fft.fft, torch.randn(3, 53, dtype=torch.complex64))
 check(lambda x: torch.fft.irfft2(torch.fft.rfft2(x)), torch.randn(20, 72))
 """
     assert run_under_oclgrind(source, "minimal") == []

@@ -59,6 +59,33 @@ def test_ctc_with_ragged_empty_and_impossible_targets(device):
     assert_matches_cpu(loss, torch.randn(300, 4, 6), torch.randint(1, 6, (4, 150)), device=device, atol=2e-3, rtol=1e-4)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("reduction", "lengths_on"), [("mean", None), ("sum", None), ("mean", "cpu")])
+def test_ctc_served_whole_and_in_pytorchs_parts(device, reduction, lengths_on):
+    def loss(scores, targets):
+        lengths = torch.tensor([[30, 17, 0, 9], [12, 5, 0, 1]]).to(lengths_on or scores.device)
+        result = functional.ctc_loss(scores, targets, *lengths, blank=5, reduction=reduction)
+        assert (result.grad_fn.name() == "CtcLossBackward") == (not scores.is_cpu and not lengths_on)
+        return result
+
+    scores, targets = torch.randn(30, 4, 6).log_softmax(2), torch.randint(5, (18,))
+    assert_matches_cpu(loss, scores, targets, device=device, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.exhaustive
+def test_ctc_has_no_second_derivative(device):
+    scores = torch.randn(9, 2, 4).log_softmax(2)
+
+    def gradient(scores):
+        loss = functional.ctc_loss(scores, torch.ones(2, 3).long().to(scores.device), [9, 8], [3, 2])
+        return torch.autograd.grad(loss, scores, create_graph=True)[0]
+
+    ours = gradient(scores.to(device).requires_grad_())
+    torch.testing.assert_close(ours.cpu(), gradient(scores.requires_grad_()))
+    with pytest.raises(RuntimeError, match="not implemented"):
+        ours.sum().backward()
+
+
 def interpolated(x, scale, mode):
     """Along the last axis, in float64, at places that are rounded to float32 once. PyTorch's CPU kernels round them
     once or twice, depending on the release, the layout and the pass, so they cannot serve as the reference.

@@ -1,8 +1,12 @@
 """Sorting, selection and scatters at sizes that take several tiles, runs and chunks, which OpInfo's samples do not."""
 
+import math
+
 import pytest
 import torch
 from support import MINIMAL, NATIVE, assert_matches_cpu
+
+from anygpu.families.sort import settings
 
 both_schedules = pytest.mark.parametrize("device", [NATIVE, MINIMAL])
 
@@ -14,9 +18,12 @@ def with_ties(*shape):
 
 
 @both_schedules
-@pytest.mark.parametrize("shape", [(300, 5), (70, 65), (3, 2049), (2, 4096), (1, 65537)])
+@pytest.mark.parametrize("shape", [(301, 2), (300, 5), (70, 65), (3, 2049), (2, 4096), (3, 7680), (1, 65537)])
 def test_sorting_is_stable(shape, device):
-    assert_matches_cpu(lambda x: x.sort(stable=True), with_ties(*shape), device=device, gradients=False)
+    x = with_ties(*shape)
+    actual, expected = x.to(device).sort(stable=True), x.sort(stable=True)
+    assert actual.indices.cpu().equal(expected.indices)
+    assert actual.values.cpu().view(torch.int32).equal(expected.values.view(torch.int32))
 
 
 @pytest.mark.slow
@@ -27,6 +34,13 @@ def test_every_kind_of_key_sorts_downwards(dtype, device):
     assert_matches_cpu(
         lambda x: x.sort(dim=0, descending=True, stable=True), x.to(dtype), device=device, gradients=False
     )
+
+
+@pytest.mark.slow
+def test_the_radix_sort_takes_wide_keys(monkeypatch):
+    monkeypatch.setattr(settings, "goes_by_bytes", lambda *_: True)
+    x = torch.randint(-(2**62), 2**62, (2, 4001)).repeat(1, 2)
+    assert_matches_cpu(lambda x: x.sort(stable=True), x, device=MINIMAL)
 
 
 @both_schedules
@@ -75,6 +89,44 @@ def test_scatters_with_batches_and_offsets(index_shape, reduce, device):
     assert_matches_cpu(scatter, target, skewed(11, *index_shape), values, device=device)
 
 
+@pytest.mark.parametrize(("slots", "entries"), [(50, 301), (4100, 5000)])
+def test_sums_in_fixed_point_are_rounded_once_in_any_order(slots, entries):
+    indices, values = skewed(slots, 3, entries), torch.randn(3, entries) * 2.0 ** torch.randint(-9, 9, (3, entries))
+    values *= torch.tensor([[1], [2.0**-130], [2.0**100]])
+    zeros, shuffle = torch.zeros(3, slots), torch.randperm(entries)
+    first, second = (
+        zeros.to(MINIMAL).scatter_add_(1, indices[:, order].to(MINIMAL), values[:, order].to(MINIMAL)).cpu()
+        for order in (shuffle, shuffle.flip(0))
+    )
+    assert first.equal(second)
+    exact, sizes = (zeros.double().scatter_add(1, indices, each.double()) for each in (values, values.abs()))
+    assert ((first - exact).abs() <= 2**-24 * exact.abs() + 2**-31 * sizes).all()
+
+
+def test_sums_in_fixed_point_keep_infinities_nans_and_the_sign_of_zero():
+    specials = torch.tensor([math.inf, -math.inf, math.nan, 0.0, -0.0, 1.0, -1.0, 3e38])
+    terms = torch.cartesian_prod(specials, specials)
+    target, indices = torch.full((2, 70), -0.0), torch.arange(len(terms)).repeat_interleave(2).repeat(2, 1)
+    values = torch.stack([terms.flatten(), -terms.flatten()])
+    actual = target.to(MINIMAL).scatter_add_(1, indices.to(MINIMAL), values.to(MINIMAL)).cpu()
+    expected = target.scatter_add(1, indices, values)
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+    assert actual.signbit().equal(expected.signbit().where(~expected.isnan(), actual.signbit()))
+
+
+@pytest.mark.slow
+def test_sums_in_fixed_point_go_into_views_and_skip_bad_indices():
+    target, indices, values = torch.randn(3, 12, 5), torch.randint(11, (3, 200, 4)), torch.randn(3, 200, 4)
+    spoilt, ours = indices.clone(), target.to(MINIMAL)
+    spoilt[1, 7, 2] = 1 << 16
+    ours[:, 1:, 1:].scatter_add_(1, spoilt.to(MINIMAL), values.to(MINIMAL))
+    with pytest.raises(IndexError, match="out of"):
+        torch.anygpu.synchronize(MINIMAL)
+    values[1, 7, 2] = 0
+    target[:, 1:, 1:].scatter_add_(1, indices, values)
+    torch.testing.assert_close(ours.cpu(), target)
+
+
 @both_schedules
 def test_a_scatter_reports_a_bad_index_and_adds_the_rest(device):
     indices = torch.arange(100) % 4
@@ -100,3 +152,9 @@ def test_running_totals(shape, device):
     assert_matches_cpu(lambda x: x.cumsum(-1), torch.randint(2**40, shape), device=device)
     assert_matches_cpu(lambda x: x.cummax(-1), with_ties(*shape), device=device, gradients=False)
     assert_matches_cpu(lambda x: x.logcumsumexp(-1), torch.randn(shape), device=device, gradients=False)
+
+
+@pytest.mark.slow
+def test_running_totals_of_many_long_rows_read_each_once():
+    rows = 4 * torch.anygpu.get_device_properties(MINIMAL).multi_processor_count
+    assert_matches_cpu(lambda x: x.cumsum(1), torch.randint(2**40, (rows, 4500)), device=MINIMAL)

@@ -1,7 +1,7 @@
 """The three operators behind `torch.fft`, one dimension at a time.
 
-Kernels take lengths with small prime factors, and real lines that are even and short. Everything else is brought to
-those here.
+Kernels take lengths with small prime factors, short complex lines, and real lines that are even and short. Everything
+else is brought to those here.
 """
 
 from __future__ import annotations
@@ -20,8 +20,9 @@ from anygpu.backend.library import Function, aten
 from anygpu.backend.operators.table import EXPANSIONS, dtype_of, require
 from anygpu.backend.private.dispatcher import Operator, Packet
 from anygpu.compiler.expressions import Storage
+from anygpu.compiler.graph import Node
 from anygpu.families.fourier import settings
-from anygpu.families.fourier.build import roots_of_unity, transform
+from anygpu.families.fourier.build import roots_of_unity, transform, transform_by_chirps
 from anygpu.families.fourier.lines import Kind
 
 _REAL_DTYPES = torch.float32, torch.float64
@@ -41,18 +42,28 @@ class Transforms:
         self.tracer.define(result, roots_of_unity(self.tracer.read(steps), order, dtype_of(self.dtype)))
         return result
 
-    def _by_kernels(self, x: Tensor, dim: int, kind: Kind, length: int, forward: bool, scale: float) -> Any:
+    def _node(self, x: Tensor) -> Node:
+        return self.tracer.read(torch.view_as_real(x) if x.is_complex() else x)
+
+    def _by_kernels(
+        self, x: Tensor, dim: int, kind: Kind, length: int, forward: bool, scale: float, *tables: Tensor
+    ) -> Any:
         """Transforms along `dim` to a result of `length`, or gives None if the kernels do not take such lines."""
         shape = *x.shape[:dim], length, *x.shape[dim + 1 :]
         result = x.new_empty(shape, dtype=self.dtype if kind == "to real" else self.dtype.to_complex())
-        source = self.tracer.read(torch.view_as_real(x) if x.is_complex() else x)
+        source = self._node(x)
         target = self.tracer.graph.empty((*shape, 2) if result.is_complex() else shape, source.dtype)
         place = source.placement
         # A GPU's idle teams read lines that others write.
         may_overwrite = kind == "complex" and not self.tracer.graph.capabilities.parallel_groups
         if may_overwrite and place and place.storage in self._spare and place[1:3] == target.placement[1:3]:
             target = source
-        if not transform(source, target, dim, kind, forward=forward, scale=scale):
+        if tables:
+            chirp, spectrum = map(self._node, tables)
+            is_done = transform_by_chirps(source, target, dim, (chirp, spectrum), forward=forward, scale=scale)
+        else:
+            is_done = transform(source, target, dim, kind, forward=forward, scale=scale)
+        if not is_done:
             return None
         self._spare.add(target.placement.storage)
         self.tracer.bind(result, target)
@@ -64,19 +75,25 @@ class Transforms:
             return z.clone()
         if (result := self._by_kernels(z, dim, "complex", length, forward, scale)) is not None:
             return result
-        return self._by_chirps(z.movedim(dim, -1), forward, scale).movedim(-1, dim)
+        tables = self._chirps(length)
+        if (result := self._by_kernels(z, dim, "complex", length, forward, scale, *tables)) is not None:
+            return result
+        chirp, spectrum = (table if forward else table.conj_physical() for table in tables)
+        padded = pad(z.movedim(dim, -1) * chirp, (0, len(spectrum) - length))
+        filtered = self.of_complex(padded, z.ndim - 1, True) * spectrum
+        return (self.of_complex(filtered, z.ndim - 1, False, scale)[..., :length] * chirp).movedim(-1, dim)
 
-    def _by_chirps(self, z: Tensor, forward: bool, scale: float) -> Tensor:
-        """Transforms by Bluestein's padded convolution, which works since 2jk = j² + k² - (k - j)²."""
-        length, last = z.shape[-1], z.ndim - 1
+    def _chirps(self, length: int) -> tuple[Tensor, Tensor]:
+        """The tables of Bluestein's padded convolution, which works since 2jk = j² + k² - (k - j)²."""
         padded = settings.fast_length(2 * length - 1)
-        places = torch.arange(length, device="meta")
-        chirp = self._roots(places * places % (2 * length), 2 * length)
-        chirp = chirp if forward else chirp.conj_physical()
-        taps = torch.cat([chirp, chirp.new_zeros(padded - 2 * length + 1), chirp[1:].flip(0)]).conj_physical()
-        spectrum = self.of_complex(pad(z * chirp, (0, padded - length)), last, True)
-        spectrum = spectrum * self.of_complex(taps, 0, True, scale / padded)
-        return self.of_complex(spectrum, last, False)[..., :length] * chirp
+
+        def chirp(places: Tensor) -> Tensor:
+            return self._roots(places * places % (2 * length), 2 * length)
+
+        places = torch.arange(padded, device="meta")
+        distances = torch.minimum(places, padded - places)
+        taps = chirp(distances).conj_physical().masked_fill(distances >= length, 0)
+        return chirp(torch.arange(length, device="meta")), self.of_complex(taps, 0, True, 1 / padded)
 
     def _untangled(self, z: Tensor, mirrors: Tensor, half: int, forward: bool) -> Tensor:
         """What `butterflies.untangled` does, across launches."""

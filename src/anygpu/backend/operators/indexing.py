@@ -176,7 +176,7 @@ def _scatter(call: Call, x: Node, dim: int, indices: Node, source: Operand, redu
         places = graph.places_along(x.shape, dim, int64)
         return graph.map(replace_at, x.dtype, x, call.node(source, x.dtype), places, graph.copy(wanted))
     given = call.node(source, x.dtype)
-    values = graph.reindex(given, indices.shape, lambda index: index[: given.rank])
+    values = given if given.shape == indices.shape else graph.reindex(given, indices.shape, lambda at: at[: given.rank])
     scatter(_target(call), values, selection, [dim], _COMBINES[reduce])
     return None
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,12 +15,11 @@ from anygpu.backend.operators.own_operators import laid_out_like, primitive
 from anygpu.backend.operators.table import Call, decomposes, require
 from anygpu.compiler.graph import EXPENSIVE, Node
 from anygpu.families.elementwise import random
-from anygpu.families.sort.build import search, smallest, sort_keys
+from anygpu.families.sort.build import search, smallest, sort_keys, sorted_rows
 from anygpu.lang.dtypes import int32, uint32
 
 
 def _lower_first_places(call: Call, x: Node, count: int, descending: bool) -> Node:
-    require(x.shape[1] <= int32.highest, "for rows of 2³¹ elements")
     if not call.result.numel():
         return call.empty(call.result)
     return smallest(sort_keys(x, descending), count)
@@ -27,23 +27,43 @@ def _lower_first_places(call: Call, x: Node, count: int, descending: bool) -> No
 
 @primitive(_lower_first_places)
 def _first_places(x: Tensor, count: int, descending: bool) -> Tensor:
-    return x.new_empty((len(x), count), dtype=torch.int64)
+    return x.new_empty((x.size(0), count), dtype=torch.int64)
+
+
+def _lower_sorted_rows(call: Call, x: Node, descending: bool) -> tuple[Node, ...]:
+    return sorted_rows(x, descending) if x.size else tuple(map(call.empty, call.result))
+
+
+@primitive(_lower_sorted_rows)
+def _sorted_rows(x: Tensor, descending: bool) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape), x.new_empty(x.shape, dtype=torch.int64)
+
+
+def _as_rows(x: Tensor, dim: int) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+    """The lines along `dim` as the rows of a matrix, and what arranges a result for each row as those lines are."""
+    require(not x.is_complex())
+    lines = torch.atleast_1d(x).movedim(dim, -1)
+    *outer, length = lines.shape
+    require(length <= int32.highest, "for rows of 2³¹ elements")
+
+    def as_lines(rows: Tensor) -> Tensor:
+        return rows.view(*outer, rows.size(1)).movedim(-1, dim)
+
+    return lines.reshape(math.prod(outer), length), as_lines
 
 
 def first_places(x: Tensor, dim: int, count: int | None = None, descending: bool = False) -> Tensor:
     """The indices along `dim` of the first `count` elements in sorted order: by default, of all."""
-    require(not x.is_complex())
-    lines = torch.atleast_1d(x).movedim(dim, -1)
-    *outer, length = lines.shape
-    count = length if count is None else count
-    places = _first_places(lines.reshape(math.prod(outer), length), count, descending).view(*outer, count)
-    return places.movedim(-1, dim) if x.ndim else places.sum()
+    rows, as_lines = _as_rows(x, dim)
+    places = as_lines(_first_places(rows, rows.size(1) if count is None else count, descending))
+    return places if x.ndim else places.sum()
 
 
 @decomposes(aten.sort.stable)
 def _sort(x: Tensor, *, stable: bool | None = None, dim: int = -1, descending: bool = False) -> tuple[Tensor, Tensor]:
-    places, like = first_places(x, dim, None, descending), torch.empty_like(x)
-    return laid_out_like(x.gather(dim, places), like), laid_out_like(places, like)
+    (rows, as_lines), like = _as_rows(x, dim), torch.empty_like(x)
+    values, places = (laid_out_like(as_lines(each).view(x.shape), like) for each in _sorted_rows(rows, descending))
+    return values, places
 
 
 @decomposes(aten.topk.default)

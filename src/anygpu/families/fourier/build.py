@@ -1,4 +1,4 @@
-"""Fourier transforms along one dimension, for lengths that have only small prime factors.
+"""Fourier transforms along one dimension, for lengths that have only small prime factors, or are short.
 
 A complex node has a last dimension of two. A line too long for one launch, of n₁ · n₂ elements, is transformed as
 n₂ lines of n₁, twisted, and transformed as n₁ lines of n₂.
@@ -17,10 +17,11 @@ from anygpu.compiler.instructions import index_type
 from anygpu.compiler.steps import Handwritten
 from anygpu.families.fourier import settings
 from anygpu.families.fourier.butterflies import Circle
-from anygpu.families.fourier.lines import Kind, Lines, Side, Twist
-from anygpu.families.fourier.schedules.cpu import CpuTransform, fourier_in_bundles, fourier_in_parts
+from anygpu.families.fourier.lines import Chirps, Kind, Lines, Side, Twist
+from anygpu.families.fourier.schedules.cpu import CpuTransform, chirps_in_bundles, fourier_in_bundles, fourier_in_parts
 from anygpu.families.fourier.schedules.cpu_stages import Stages
-from anygpu.families.fourier.schedules.gpu import fourier_in_local_memory
+from anygpu.families.fourier.schedules.gpu import chirps_in_local_memory, fourier_in_local_memory
+from anygpu.families.launching import buffer_of
 from anygpu.lang.arguments import Buffer, Parameter
 from anygpu.lang.capabilities import Capabilities
 from anygpu.lang.complex_numbers import Complex
@@ -81,6 +82,8 @@ class _Task(NamedTuple):
     scale: float
     #: Which part of a longer line each is.
     part: Var | None = None
+    #: With these, the length is that of their convolution.
+    chirps: Chirps | None = None
 
     @property
     def shape(self) -> settings.Shape:
@@ -125,12 +128,16 @@ def _described(task: _Task, bundle: int, on_gpu: bool) -> tuple[Lines, list[int]
 def _on_gpu(task: _Task, capabilities: Capabilities) -> KernelCall:
     schedule = settings.on_gpu(task.shape, capabilities)
     arguments, groups = (_described(task, 1, True)[0], schedule), -(-task.shape.lines // schedule.teams)
-    return KernelCall(fourier_in_local_memory, arguments, groups, schedule.teams * schedule.team_size)
+    size = schedule.teams * schedule.team_size
+    if task.chirps:
+        return KernelCall(chirps_in_local_memory, (*arguments, task.chirps), groups, size)
+    return KernelCall(fourier_in_local_memory, arguments, groups, size)
 
 
 def _on_cpu(task: _Task, capabilities: Capabilities) -> KernelCall:
     shape, (length, count, _, dtype) = task.shape, task.shape
-    lanes, in_parts = settings.cpu_lanes(length, dtype, capabilities), settings.goes_in_parts(shape, capabilities)
+    lanes = settings.cpu_lanes(length, dtype, capabilities)
+    in_parts = not task.chirps and settings.goes_in_parts(shape, capabilities)
     bundle = 1 if in_parts else settings.cpu_bundle(shape, capabilities)
     lines, (*outer, last) = _described(task, bundle, False)
     bundles, staged = math.prod(outer) * -(-last // bundle), length // lanes if in_parts else length
@@ -143,13 +150,15 @@ def _on_cpu(task: _Task, capabilities: Capabilities) -> KernelCall:
     stages = Stages(lanes, settings.room(dtype, capabilities), Parameter(staged, name="length"), circle(staged), counts)
     numbers = (Parameter(number, lines.numbers.size.dtype) for number in (bundle, last, share))
     schedule = CpuTransform(stages, (circle(length), circle(2 * length)), *numbers)
+    if task.chirps:
+        return KernelCall(chirps_in_bundles, (lines, schedule, task.chirps), -(-bundles // share), 1)
     kernel = fourier_in_parts if in_parts else fourier_in_bundles
     return KernelCall(kernel, (lines, schedule), -(-bundles // share), 1)
 
 
 def _launch(graph: Graph, task: _Task) -> None:
     call = (_on_gpu if graph.capabilities.parallel_groups else _on_cpu)(task, graph.capabilities)
-    operations = int(5 * task.shape.lines * task.length * math.log2(task.length))
+    operations = int(5 * task.shape.lines * task.length * math.log2(task.length)) * (2 if task.chirps else 1)
     graph.add(Handwritten(call, (task.target.storage,), operations))
 
 
@@ -187,6 +196,21 @@ def transform(source: Node, target: Node, dim: int, kind: Kind, *, forward: bool
     sides = _Placed.of(source, dim, numbers, kind == "from real"), _Placed.of(target, dim, numbers, kind == "to real")
     scale = scale / 2 if kind == "from real" else scale
     return _add(source.graph, _Task(kind, length, numbers, *sides, (sign, sign), scale))
+
+
+def transform_by_chirps(
+    source: Node, target: Node, dim: int, tables: tuple[Node, Node], *, forward: bool, scale: float
+) -> bool:
+    """Transforms complex lines of any length in one launch, with the `tables` of `Chirps`. False if too long."""
+    shape, (_, spectrum) = list(target.shape[:-1]), tables
+    length = shape.pop(dim)
+    numbers, sign = variables(shape), 1 if forward else -1
+    sides = _Placed.of(source, dim, numbers, False), _Placed.of(target, dim, numbers, False)
+    task = _Task("complex", spectrum.shape[0], numbers, *sides, (sign, sign), scale)
+    if not settings.holds_convolution(task.shape, source.graph.capabilities):
+        return False
+    _launch(source.graph, task._replace(chirps=Chirps(Parameter(length, name="length"), *map(buffer_of, tables))))
+    return True
 
 
 def _root_part(steps: Value, order: Value, quarters: Value, angle: Value, part: str) -> Value:

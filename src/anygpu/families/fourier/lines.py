@@ -49,6 +49,30 @@ class Twist(NamedTuple):
     line_steps: tuple[int, ...]
 
 
+class Chirps(NamedTuple):
+    """The tables of Bluestein's method, which transforms lines of any `length` by a convolution of twice that or more.
+
+    A line is multiplied by `chirp` before the convolution and after it. `spectrum` is the transform of the filter, over
+    its length. Both hold aligned pairs.
+    """
+
+    length: Value
+    chirp: Pointer
+    spectrum: Pointer
+
+    def chirped(self, z: Number, place: Value) -> Number:
+        return times(z, _entry(self.chirp, place))
+
+    def filtered(self, z: Number, place: Value) -> Number:
+        """The conjugate of the product, so that a second forward transform leads back, to conjugates."""
+        return times(z, _entry(self.spectrum, place)).conjugate()
+
+
+def _entry(table: Pointer, place: Value) -> Number:
+    pair = table.load(2 * place, 2, aligned=True)
+    return Complex(pair[0], pair[1])
+
+
 class Lines(NamedTuple):
     kind: Kind
     source: Side

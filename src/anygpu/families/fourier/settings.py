@@ -106,6 +106,13 @@ def first_factor(shape: Shape, capabilities: Capabilities) -> int:
     return min(fitting, key=lambda divisor: abs(math.log(divisor**launches / length)))
 
 
+def holds_convolution(shape: Shape, capabilities: Capabilities) -> bool:
+    """Whether one launch can take lines of this shape through a transform and back."""
+    if capabilities.parallel_groups:
+        return first_factor(shape, capabilities) == shape.length
+    return 2 * shape.length <= room(shape.dtype, capabilities)
+
+
 @functools.lru_cache(maxsize=4096)
 def _radices(length: int, largest: int) -> tuple[int, ...]:
     """Radices whose product is `length`: as few as can be, and then as alike, largest first."""

@@ -12,6 +12,7 @@ from anygpu.compiler.index import (
     Affine,
     Index,
     Var,
+    ceil_div,
     coalesce,
     dense_strides,
     in_memory_order,
@@ -23,16 +24,21 @@ from anygpu.compiler.instructions import index_type
 from anygpu.compiler.loop_settings import group_size
 from anygpu.compiler.steps import Loop, Step, Store
 from anygpu.families.launching import flattened, permuted
-from anygpu.families.scatter.lines import SHARED_LINE, combine_lines
+from anygpu.families.scatter import fixed_point
+from anygpu.families.scatter.lines import SHARED_LINE, combine_lines, sum_into_slots
 from anygpu.lang.capabilities import Capabilities
-from anygpu.lang.dtypes import float32
+from anygpu.lang.dtypes import float32, int16
 from anygpu.lang.formulas import gcd
+from anygpu.runtime.findings import LOCAL_ATOMICS
 
 #: Up to this many elements may meet in a place that holds half precision.
 _MOST_ROUNDINGS = 8
 #: A target of up to this many times the values' size is cheaper to convert whole.
 _WIDENED_WHOLE = 2
-
+#: Fewer entries leave a workgroup idle. One alone takes longer over more than the whole device takes to sort them.
+_ENTRIES_A_GROUP = 128, 1 << 15
+#: Each window of slots reads all entries, and clears all its slots.
+_MOST_WINDOWS, _MOST_SLOTS_AN_ENTRY = 8, 8
 
 Destination = Callable[[Index], tuple[Index, Expr | None]]
 
@@ -62,6 +68,40 @@ def _scatter_lines(
     loops = [(extent, address.coefficient(last)) for last, extent in coalesce(along_line, [address])]
     lines = flattened(permuted(values, order), *sizes)
     combine_lines(target.storage, loops, offsets, lines, combine, spacing=spacing)
+
+
+def _goes_in_fixed_point(batches: int, entries: int, slots: int, capabilities: Capabilities) -> bool:
+    if not capabilities.parallel_groups or LOCAL_ATOMICS in capabilities.turned_off:
+        return False
+    fewest, most = _ENTRIES_A_GROUP
+    fits = fewest <= entries <= (fixed_point.MOST_TERMS if batches >= capabilities.compute_units else most)
+    return fits and ceil_div(slots, fixed_point.WINDOW) <= _MOST_WINDOWS and slots <= _MOST_SLOTS_AN_ENTRY * entries
+
+
+def _summed_in_fixed_point(
+    target: Node, values: Node, destination: Destination, batch: Sequence[int], colliding: Sequence[int]
+) -> bool:
+    """Adds single elements into a float32 target, if they choose their places along one dimension, and that pays."""
+    graph, place, loop_variables = target.graph, target.placement, variables(values.shape)
+    assert place is not None
+    index, own = destination(index_of(loop_variables))[0], [loop_variables[dim] for dim in batch]
+    chosen = [dim for dim, entry in enumerate(index) if any(term not in own for term, _ in entry.terms)]
+    sizes = volume(own), values.size // volume(own)
+    if len(chosen) != 1 or not _goes_in_fixed_point(*sizes, target.shape[chosen[0]], graph.capabilities):
+        return False
+    (dim,), order = chosen, [*batch, *colliding]
+
+    def slot(at: Index) -> Expr:
+        goal, mask = destination(at)
+        return masked(cast(Position(goal[dim]), int16), mask, -1)
+
+    start = place.address([*index[:dim], Affine(), *index[dim + 1 :]])
+    loops = [(extent, start.coefficient(last)) for last, extent in coalesce(own, [start])]
+    shape, strides = zip(*loops, (target.shape[dim], place.strides[dim]), strict=True)
+    planes = Node(graph, values.shape, int16, slot), graph.cast(values, float32)
+    slots, terms = (flattened(permuted(each, order), *sizes) for each in planes)
+    sum_into_slots(Placement(place.storage, start.constant, strides), shape, slots, terms)
+    return True
 
 
 def _goes_by_lines(rows: int, entries: int, line: int, capabilities: Capabilities) -> bool:
@@ -119,8 +159,8 @@ def scatter(
     """Write each element of `values` into the placed node `target`, or combine it with what is there.
 
     `destination` gives an element's index in `target`, and whether to write it. Elements can meet only if they differ
-    in the `colliding` dimensions. Combining follows a fixed order, so results are the same on every run. Totals in
-    half precision are formed in float32 if it `widens`; a caller who knows that few elements meet can spare that.
+    in the `colliding` dimensions. Results are the same on every run. Totals in half precision are formed in float32
+    if it `widens`; a caller who knows that few elements meet can spare that.
     """
     graph, on_gpu = target.graph, target.graph.capabilities.parallel_groups
     assert target.placement is not None
@@ -139,7 +179,9 @@ def scatter(
         length = math.prod(values.shape[dim] for dim in line)
         if _goes_by_lines(volume(rows), volume(in_order), length, graph.capabilities):
             batch = [dim for dim in range(values.rank) if dim not in (*colliding, *line)]
-            _scatter_lines(target.placement, values, destination, (batch, colliding, line), combine)
+            may_be_fixed = combine is SUM and target.dtype is float32 and length == 1
+            if not (may_be_fixed and _summed_in_fixed_point(target, values, destination, batch + line, colliding)):
+                _scatter_lines(target.placement, values, destination, (batch, colliding, line), combine)
             return
     value = values.at(index_of(loop_variables))
     if storage in Step(store=Store(storage, address, value, mask)).reads:

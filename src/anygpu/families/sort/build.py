@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
-from anygpu.compiler.combines import MINIMUM
-from anygpu.compiler.expressions import Apply, Constant, Position, cast
+from anygpu.compiler.combines import MINIMUM, SUM
+from anygpu.compiler.expressions import Apply, Constant, Position, baked, cast
 from anygpu.compiler.graph import Node
 from anygpu.compiler.index import Affine
 from anygpu.families.launching import flattened, for_each, lanes, launch, tiling
-from anygpu.families.sort import kernel
-from anygpu.lang.dtypes import DType, int32, uint32, uint64
-from anygpu.lang.values import Value, where
+from anygpu.families.scan.build import scan
+from anygpu.families.sort import kernel, radix, settings
+from anygpu.lang.dtypes import DType, bool_, int32, uint32, uint64
+from anygpu.lang.values import Value, call, where
 
 #: Up to this length a CPU sorts faster by the network than by setting up a radix sort's counters.
 _LONGEST_NETWORK = 64
@@ -23,34 +25,71 @@ _MERGE_SHARE = 8
 _GROUP_SIZES = 4, 64
 
 
-def sorted_entries(keys: Node) -> kernel.Entries:
-    """Each row's keys with their places, in ascending order. Each plane of the result is a node in memory."""
-    graph, (rows, length) = keys.graph, keys.shape
+def _planes(entries: kernel.Entries) -> tuple[Node, ...]:
+    return entries.planes  # type: ignore[return-value]
+
+
+def _room_for(planes: Sequence[Node]) -> kernel.Entries:
+    return kernel.Entries(tuple(plane.graph.empty(plane.shape, plane.dtype) for plane in planes))  # type: ignore[misc]
+
+
+def entries_of(keys: Node) -> kernel.Entries:
+    """Each row's keys with their places. Each plane of the result is a node in memory."""
+    graph = keys.graph
     places = graph.places_along(keys.shape, 1, int32)
     planes = [keys, places] if keys.dtype is uint64 else [graph.map(kernel.packed, uint64, keys, places)]
-
-    def new_entries() -> tuple[list[Node], kernel.Entries]:
-        nodes = [graph.empty(keys.shape, plane.dtype) for plane in planes]
-        return nodes, kernel.Entries(tuple(nodes))  # type: ignore[arg-type]
-
-    nodes, source = new_entries()
-    for node, plane in zip(nodes, planes, strict=True):
+    entries = _room_for(planes)
+    for node, plane in zip(_planes(entries), planes, strict=True):
         graph.write(node, plane, overwrites=False)
-    if length <= 1:
-        return source
-    nodes, target = new_entries()
-    if graph.capabilities.parallel_groups or length <= _LONGEST_NETWORK:
+    return entries
+
+
+def by_merges(source: kernel.Entries) -> kernel.Entries:
+    """Sorts runs, and merges them."""
+    target = _room_for(_planes(source))
+    nodes = _planes(target)
+    capabilities, (rows, length) = nodes[0].graph.capabilities, nodes[0].shape
+    if capabilities.parallel_groups or length <= _LONGEST_NETWORK:
         (tiles, groups), run, share = tiling(rows, length, kernel.TILE), kernel.TILE, _MERGE_SHARE
         launch(kernel.by_network, (source, target, tiles), nodes, groups)
     else:
-        cores_per_row = max(graph.capabilities.compute_units // max(rows, 1), 1)
+        cores_per_row = max(capabilities.compute_units // max(rows, 1), 1)
         run = share = min(max(-(-length // cores_per_row), _CPU_RUNS[0]), _CPU_RUNS[1], length)
         for_each(kernel.by_radix, (rows, -(-length // run)), (source, target, length, run), nodes, cost=8 * run)
     while run < length:
-        source, (nodes, target) = target, new_entries()
-        for_each(kernel.merge, (rows, -(-length // share)), (source, target, length, run, share), nodes, cost=4 * share)
+        source, target = target, _room_for(nodes)
+        arguments = source, target, length, run, share
+        for_each(kernel.merge, (rows, -(-length // share)), arguments, _planes(target), cost=4 * share)
         run *= 2
     return target
+
+
+def by_bytes(entries: kernel.Entries, shifts: Sequence[int]) -> kernel.Entries:
+    """Sorts on a GPU by the byte of the keys that starts at each of these bits in turn."""
+    graph, (rows, length) = _planes(entries)[0].graph, _planes(entries)[0].shape
+    tiles = -(-length // settings.radix_tile(graph.capabilities))
+    for shift in shifts:
+        source, entries = entries, _room_for(_planes(entries))
+        counts = graph.empty((rows, kernel.BUCKETS, tiles), int32)
+        whole = radix.Pass(length, tiles, shift)  # type: ignore[arg-type]
+        launch(radix.count_bytes, (source, counts, whole), [counts], rows * tiles)
+        launch(radix.distribute, (source, entries, scan(SUM, counts, 2), whole), _planes(entries), rows * tiles)
+    return entries
+
+
+def sorted_entries(keys: Node, bits: range | None = None) -> kernel.Entries:
+    """`entries_of` the keys, in ascending order. The caller may know which `bits` alone decide that order."""
+    entries, (rows, length), shifts = entries_of(keys), keys.shape, (bits or range(8 * keys.dtype.size))[::8]
+    if length <= 1:
+        return entries
+    if settings.goes_by_bytes(rows, length, len(shifts), keys.graph.capabilities):
+        return by_bytes(entries, shifts)
+    return by_merges(entries)
+
+
+def places_of(entries: kernel.Entries) -> Node:
+    first, *others = _planes(entries)
+    return others[0] if others else first.graph.map(kernel.packed_place, int32, first)
 
 
 def _leading(node: Node, count: int) -> Node:
@@ -65,8 +104,7 @@ def _taken(node: Node, places: Node) -> Node:
 
 def order(keys: Node) -> Node:
     """The places of each row's keys from the smallest on, with equal keys in their own order."""
-    planes: tuple[Node, ...] = sorted_entries(keys).planes  # type: ignore[assignment]
-    return planes[1] if len(planes) > 1 else keys.graph.map(kernel.packed_place, int32, planes[0])
+    return places_of(sorted_entries(keys))
 
 
 def _candidate(number: Value, group: Value, size: Value, chosen: Value, grouped: Value) -> Value:
@@ -105,6 +143,29 @@ def sort_keys(x: Node, descending: bool) -> Node:
     """Unsigned keys that ascend in the order wanted of `x`."""
     key = kernel.descending_key if descending else kernel.ascending_key
     return x.graph.map(key, uint64 if x.dtype.size == 8 else uint32, x)
+
+
+def _is_zero_or_nan(x: Value) -> Value:
+    return ~(call("fabs", x) > 0)
+
+
+def sorted_rows(x: Node, descending: bool) -> tuple[Node, Node]:
+    """Each row's elements in order, and their places. A GPU makes them from the keys, which spares scattered reads."""
+    graph, dtype, entries = x.graph, x.dtype.computed_as, sorted_entries(sort_keys(x, descending))
+    places, (keys, *others) = places_of(entries), _planes(entries)
+    graph.realize(x)
+    if not graph.capabilities.parallel_groups:
+        return _taken(x, places), places
+    keys = keys if others else graph.map(kernel.packed_key, uint32, keys)
+    values = graph.map(baked(kernel.keyed_value, dtype=dtype, descending=descending), dtype, keys)
+
+    def element(at: tuple[Affine, ...]) -> Apply:
+        is_lost = Apply(_is_zero_or_nan, bool_, values.at(at))
+        return Apply(
+            where, dtype, is_lost, cast(x.at((at[0], Affine.of(places.at(at))), is_lost), dtype), values.at(at)
+        )
+
+    return Node(graph, x.shape, dtype, element, [x, values, places]) if dtype.is_float else values, places
 
 
 def search(sequences: Node, values: Node, dtype: DType, right: bool) -> Node:

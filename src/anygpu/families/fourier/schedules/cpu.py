@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from anygpu.families.fourier.butterflies import Circle, Number, butterfly, powers, real_if, times, untangled
-from anygpu.families.fourier.lines import Lines, Side
+from anygpu.families.fourier.lines import Chirps, Lines, Side
 from anygpu.families.fourier.schedules.cpu_stages import Stages, Work
 from anygpu.lang.complex_numbers import Complex
-from anygpu.lang.control import Variable, group_id, loop
+from anygpu.lang.control import Variable, group_id, loop, when
 from anygpu.lang.dtypes import int32, int64
 from anygpu.lang.memory import Pointer
 from anygpu.lang.values import Int, Value, as_value, lane_numbers, literal, minimum, vector
@@ -164,6 +164,31 @@ def fourier_in_bundles(lines: Lines, schedule: CpuTransform) -> None:
                 work[length] = work[0]
                 _untangle(work, half_roots, length, places)
         bundle.write(length + int(lines.kind == "from real"), places)
+
+
+def chirps_in_bundles(lines: Lines, schedule: CpuTransform, chirps: Chirps) -> None:
+    """Transforms lines by Bluestein's method. The stages are the convolution's, which takes half the room at most."""
+    stages, length, zero = schedule.stages, schedule.stages.length, literal(0, lines.sign.dtype)
+    room = Work.of(zero.dtype, stages.room + 1, stages.lanes, "work")
+    roots, places, spare = stages.roots(stages.circle, length), stages.places(), room.after(stages.room + 1 - length)
+    for digits in schedule.bundles(lines):
+        bundle = _Bundle(lines, digits, minimum(schedule.last_extent - digits[-1], schedule.bundle), room, length)
+        bundle.read(chirps.length)
+        for work, own_digits, _ in bundle.vectors():
+            for j in loop(0, chirps.length, name="j", unroll=1):
+                work[j] = chirps.chirped(work[j], j)
+            for j in loop(chirps.length, length, name="j", unroll=1):
+                work[j] = Complex(zero, zero)
+            fetch = _fetcher(lines, own_digits, stages.lanes)
+            # A loop, so that the stages are compiled once.
+            for turn in loop(0, 2, name="turn", unroll=1):
+                stages.transform(Work(work.cells.unless(turn > 0, spare.cells), stages.lanes), roots, fetch)
+                with when(turn.equals(0)):
+                    for k in loop(0, length, name="k", unroll=1):
+                        spare[k] = chirps.filtered(work[places[k]], k)
+            for k in loop(0, chirps.length, name="k", unroll=1):
+                work[places[k]] = chirps.chirped(spare[places[k]].conjugate(), k)
+        bundle.write(chirps.length, places)
 
 
 def _neighbours(line: Pointer, start: Int, lanes: int) -> Number:

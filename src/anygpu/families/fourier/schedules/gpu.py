@@ -7,11 +7,21 @@ change hands through local memory. The length is part of the program.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from anygpu.families.fourier.butterflies import Circle, Number, butterfly, powers, real_if, times, turned, untangled
-from anygpu.families.fourier.lines import Lines, Side
+from anygpu.families.fourier.butterflies import (
+    Circle,
+    Number,
+    butterfly,
+    powers,
+    real_if,
+    select,
+    times,
+    turned,
+    untangled,
+)
+from anygpu.families.fourier.lines import Chirps, Lines, Side
 from anygpu.lang.complex_numbers import Complex
 from anygpu.lang.control import barrier, group_id, thread_id, when
 from anygpu.lang.dtypes import DType, int32, uint32
@@ -151,9 +161,18 @@ def _write(lines: Lines, member: _Member, held: Sequence[_Held], schedule: GpuTr
                 _store(lines.target, line, k, lines.finished(z, k, member.digits))
 
 
-def fourier_in_local_memory(lines: Lines, schedule: GpuTransform) -> None:
+_Reader = Callable[[list[Value]], list[list[Number]]]
+
+
+def _stages(
+    lines: Lines,
+    schedule: GpuTransform,
+    member: _Member,
+    read: _Reader,
+    circle: Callable[[int, DType], Circle] = Circle.of,
+) -> tuple[_Member, list[_Held]]:
+    """Runs all stages. `read` gives the inputs of the first one's butterflies, from their numbers."""
     length, span, padded = schedule.length, 1, schedule.padded
-    member = _Member.of(lines.source, lines, schedule)
     held: list[_Held] = []
     for stage, radix in enumerate(schedule.radices):
         if stage == 1:
@@ -161,8 +180,7 @@ def fourier_in_local_memory(lines: Lines, schedule: GpuTransform) -> None:
         spacing, start = length // radix, member.team * schedule.pitch
         butterflies = member.butterflies(spacing, schedule.team_size)
         if stage == 0:
-            line = lines.source.line(member.digits)
-            inputs = [_read(lines, line, number, radix, length) for number, _ in butterflies]
+            inputs = read([number for number, _ in butterflies])
         else:
             if stage > 1:
                 barrier()
@@ -174,7 +192,56 @@ def fourier_in_local_memory(lines: Lines, schedule: GpuTransform) -> None:
             k = number % span
             first = start + padded((number - k) * radix + k)
             if stage:
-                x[1:] = map(times, x[1:], powers(Circle.of(radix * span, lines.sign.dtype), k.to(int32), radix))
+                x[1:] = map(times, x[1:], powers(circle(radix * span, lines.sign.dtype), k.to(int32), radix))
             held.append(_Held(exists, [first + padded(j * span) for j in range(radix)], butterfly(x)))
         span *= radix
-    _write(lines, member, held, schedule, lines.sign.dtype)
+    return member, held
+
+
+def fourier_in_local_memory(lines: Lines, schedule: GpuTransform) -> None:
+    reader = _Member.of(lines.source, lines, schedule)
+
+    def read(numbers: list[Value]) -> list[list[Number]]:
+        line = lines.source.line(reader.digits)
+        return [_read(lines, line, number, schedule.radices[0], schedule.length) for number in numbers]
+
+    _write(lines, *_stages(lines, schedule, reader, read), schedule, lines.sign.dtype)
+
+
+def chirps_in_local_memory(lines: Lines, schedule: GpuTransform, chirps: Chirps) -> None:
+    """Transforms lines by Bluestein's method. The schedule is that of the convolution, which never reaches memory."""
+    length, reader, zero = schedule.length, _Member.of(lines.source, lines, schedule), literal(0, lines.sign.dtype)
+    count, first_steps = chirps.length.to(uint32), range(0, length, length // schedule.radices[0])
+
+    def chirped(place: Value) -> Number:
+        at = minimum(place, count - 1)
+        z = chirps.chirped(lines.started(_load(lines.source, lines.source.line(reader.digits), at)), at)
+        return select(place < count, z, Complex(zero, zero))
+
+    def read(numbers: list[Value]) -> list[list[Number]]:
+        return [
+            [chirped(b + step) if 2 * step < length else Complex(zero, zero) for step in first_steps] for b in numbers
+        ]
+
+    member, spectrum = _stages(lines, schedule, reader, read)
+
+    def filtered(numbers: list[Value]) -> list[list[Number]]:
+        places, start = [[number + step for step in first_steps] for number in numbers], member.team * schedule.pitch
+        barrier()
+        found = _exchanged(spectrum, [[start + schedule.padded(place) for place in each] for each in places], schedule)
+        barrier()
+        return [[*map(chirps.filtered, *pair)] for pair in zip(found, places, strict=True)]
+
+    def anew(order: int, dtype: DType) -> Circle:
+        """The same circle. A compiler that saw that would keep the first transform's roots, in too many registers."""
+        circle = Circle.of(order, dtype)
+        return circle._replace(angle=lines.sign * lines.sign * circle.angle)
+
+    member, held = _stages(lines, schedule, member, filtered, anew)
+    spacing, line = length // schedule.radices[-1], lines.target.line(member.digits)
+    for (number, exists), (_, _, values) in zip(member.butterflies(spacing, schedule.team_size), held, strict=True):
+        for step, z in zip(range(0, (length + 1) // 2, spacing), values, strict=False):
+            place = number + step
+            result = lines.scaled(chirps.chirped(z.conjugate(), minimum(place, count - 1)))
+            with when(exists & member.has_line & (place < count)):
+                _store(lines.target, line, place, result)
