@@ -49,8 +49,8 @@ def has_short_rows(height: int, count: int, longest: int) -> bool:
 
 
 def descent_groups(size: int, capabilities: Capabilities) -> int:
-    """Few, since each adds up the partial sums of all."""
-    return min(ceil_div(size, FULL_GROUP_SIZE), 4 * max(capabilities.compute_units, 8))
+    """Few, since each adds up the partial sums of all. A unit's registers hold three at once."""
+    return min(ceil_div(size, FULL_GROUP_SIZE), 3 * max(capabilities.compute_units, 8))
 
 
 def descent_numbers(size: int, capabilities: Capabilities) -> int:

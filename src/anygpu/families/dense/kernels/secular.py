@@ -98,32 +98,47 @@ class Halves(NamedTuple):
         return where((start < middle) & (middle < stop), self.couplings.of(batch).get(minimum(middle, stop - 1)), 0)
 
 
-def _sort_pole(batch: Value, source: Value, level: Level, halves: Halves, bounds: list[Value]) -> None:
-    own, old, (start, middle, stop) = level.of(batch), halves.values.of(batch), bounds
-    is_left, pole = source < middle, old.get(source)
-
-    def precedes(other: Value) -> Value:
-        return (old.get(other) < pole) | (old.get(other).equals(pole) & ~is_left)
-
-    slot = source - middle + bisect(where(is_left, middle, start), where(is_left, stop, middle), precedes)
+def _place_pole(batch: Value, slot: Value, source: Value, level: Level, halves: Halves, bounds: list[Value]) -> None:
+    own, (start, middle, _) = level.of(batch), bounds
+    is_left = source < middle
     edge = halves.vectors.of(batch).get(middle - is_left.to(int32), source - where(is_left, start, middle))
     keeps_sign = is_left | (halves.coupling(batch, *bounds) >= 0)
-    own.numbers.put(slot, _SORTED_POLE, pole)
+    own.numbers.put(slot, _SORTED_POLE, halves.values.of(batch).get(source))
     own.numbers.put(slot, _SORTED_WEIGHT, where(keeps_sign, edge, -edge) * 0.5**0.5)
     own.integers.put(slot, _SORTED_SOURCE, source)
 
 
 def sort_poles(batch: Value, source: Value, level: Level, halves: Halves) -> None:
     """Puts an eigenvalue of one half, with its weight, in its place among those of both."""
-    _sort_pole(batch, source, level, halves, level.bounds_around(source))
+    old, bounds = halves.values.of(batch), level.bounds_around(source)
+    (start, middle, stop), pole = bounds, old.get(source)
+    is_left = source < middle
+
+    def precedes(other: Value) -> Value:
+        return (old.get(other) < pole) | (old.get(other).equals(pole) & ~is_left)
+
+    slot = source - middle + bisect(where(is_left, middle, start), where(is_left, stop, middle), precedes)
+    _place_pole(batch, slot, source, level, halves, bounds)
+
+
+def _sort_alone(batch: Value, level: Level, halves: Halves, bounds: list[Value]) -> None:
+    """What `sort_poles` does for a whole merge, in one pass."""
+    old, (start, middle, stop) = halves.values.of(batch), bounds
+    left = Variable(start, "left")
+    for slot in loop(start, stop, name="slot"):
+        right = middle + slot - left.get()
+        is_smaller = old.get(left.get()) <= old.get(minimum(right, stop - 1))
+        is_left = (left.get() < middle) & ((right >= stop) | is_smaller)
+        _place_pole(batch, slot, where(is_left, left.get(), right), level, halves, bounds)
+        left.set(left.get() + is_left.to(int32))
 
 
 def deflate(batch: Value, merge: Value, level: Level, halves: Halves, is_sorted: bool) -> None:
     """Sets aside the poles with no weight, and one of any two that nearly agree."""
     own, bounds = level.of(batch), level.bounds(merge)
     numbers, integers, (start, _, stop) = own.numbers, own.integers, bounds
-    for source in () if is_sorted else loop(start, stop, name="source"):
-        _sort_pole(batch, source, level, halves, bounds)
+    if not is_sorted:
+        _sort_alone(batch, level, halves, bounds)
     rho = 2 * absolute(halves.coupling(batch, *bounds))
     norm = call("fmax", rho, _SMALLEST_NORM)
     for end in (start, stop - 1):
