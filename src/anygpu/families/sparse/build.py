@@ -86,7 +86,8 @@ def descent_step(
 ) -> None:
     """An iteration of conjugate gradients. `matrix` is the bands at `offsets`, or else values, starts and columns."""
     size, arrays = vectors.length // descent.VECTORS, [_buffer(each, "matrix") for each in matrix]
-    groups, factors = settings.descent_groups(size, graph.capabilities), scaling and _buffer(scaling, "scaling")
+    groups = settings.descent_groups(size, graph.capabilities)
+    factors = _buffer(scaling, "scaling") if scaling else None
     memory = _buffer(vectors, "vectors"), _buffer(state, "state")
     own = descent.Iteration(*memory, factors, Parameter(size), Parameter(groups))
     form = descent.Compressed(*arrays) if offsets is None else descent.Banded(arrays[0], tuple(map(Parameter, offsets)))

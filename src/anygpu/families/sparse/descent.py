@@ -19,7 +19,7 @@ from anygpu.families.sparse.statuses import BAD_MATRIX, BAD_PRECONDITIONER, CONV
 from anygpu.lang.control import Variable, group_id, group_size, loop, thread_id, when
 from anygpu.lang.dtypes import int32, int64
 from anygpu.lang.memory import Pointer
-from anygpu.lang.values import Int, Operand, Value, as_value, call, literal, multiply_add, where
+from anygpu.lang.values import Int, Value, as_value, call, literal, multiply_add, where
 
 #: The rows of the vectors. Two take turns at being the direction.
 SOLUTION, RESIDUAL, _IMAGE, _DIRECTION, _, VECTORS = range(6)
@@ -104,14 +104,14 @@ class Iteration(NamedTuple):
                 total.set(total.get() + Element(self.state[NUMBERS + row * self.groups + group]))
         return [total.real for total in team.totals(sums)]
 
-    def leave(self, sums: dict[int, Running], numbers: dict[int, Operand], is_due: Value) -> None:
+    def leave(self, sums: dict[int, Running], numbers: dict[int, Value], is_due: Value) -> None:
         totals = Team(group_size(), 1).totals(list(sums.values()))
         with when(thread_id().equals(0) & is_due):
             for row, total in zip(sums, totals, strict=True):
                 self.state[NUMBERS + row * self.groups + group_id()] = total.real
         with when((thread_id() | group_id()).equals(0)):
             for place, number in numbers.items():
-                self.state[place] = as_value(number).to(self.state.dtype)
+                self.state[place] = number.to(self.state.dtype)
 
 
 def _is_positive(number: Value) -> Value:

@@ -175,14 +175,14 @@ def eliminate_strip(holding: Holding, strip: Strip) -> None:
     barrier(orders_global=True)
     with when(solves & (member < width)):
         solved: list[Element] = []
-        for row in range(width):
-            element = upper.load(member, row, member < count)
-            for factor, known in zip(lower.load_run(0, row, row), solved, strict=True):
+        for top in range(width):
+            element = upper.load(member, top, member < count)
+            for factor, known in zip(lower.load_run(0, top, top), solved, strict=True):
                 element = element.minus_product(factor, known)
             solved.append(element)
-            upper.store(member, row, element)
+            upper.store(member, top, element)
             with when(member < count):
-                a.store(job.earlier + row, left + member, element)
+                a.store(job.earlier + top, left + member, element)
     rows = [(job.first + row, is_strip & (job.first + row < job.rows)) for row in holding.own_rows()]
     # The last column stands in for any beyond it, since a condition for each element would take the registers.
     columns = [left + minimum(count - 1, k) for k in range(width)]
@@ -193,9 +193,9 @@ def eliminate_strip(holding: Holding, strip: Strip) -> None:
         for line, factor in zip(held, factors, strict=True):
             for each, head in zip(line, heads, strict=True):
                 each.set(each.get().minus_product(factor, head))
-    for k in range(width):
+    for offset in range(width):
         for (row, exists), line in zip(rows, held, strict=True):
-            with when(exists & (k < where(group > 0, count, 0))):
-                a.store(row, left + k, line[k].get())
+            with when(exists & (offset < where(group > 0, count, 0))):
+                a.store(row, left + offset, line[offset].get())
     with when(is_strip & group.equals(0)):
         _factor(holding, job, held, upper, marks)
