@@ -82,6 +82,14 @@ def test_a_growing_cache_and_its_wrong_calls(traces, device):
         torch.cat([caches[device], torch.ones(3, 1, 8, device=device)], 1)
 
 
+def test_an_exponent_with_a_kernel_of_its_own_keeps_that(traces):
+    x = torch.rand(300, 5).to(NATIVE)
+    norms = [torch.linalg.vector_norm(x, order, 1).cpu() for order in (*range(20, 28), 3)]
+    for cache in plan_cache._caches.values():
+        cache.clear()
+    assert torch.equal(torch.linalg.vector_norm(x, 3, 1).cpu(), norms[-1])
+
+
 @pytest.fixture
 def only_planning(monkeypatch):
     monkeypatch.setattr(first_use, "is_at_hand", lambda *_: False)

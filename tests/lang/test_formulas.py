@@ -14,6 +14,7 @@ FUNCTIONS = {
     "branches": lambda a, b: [max(a, b, 6), a if a % 4 else b, *sorted([9, a, b])],
     "plain uses": lambda a, b: [len(range(a % 3)), math.sqrt(b // 4), int(a / 5), len(str(a // 2))],
     "whole steps": lambda a, b: [gcd(12, a, b), applied(math.sqrt, a), int8.convert(a * 50), float32.convert(b)],
+    "tables": lambda a, b: [{3: 1, 8: 2}.get(a + 4, 0), {64: 1}.get(b * b * 4, 0), {2.0: 1}.get(a, 0)],
     "keys": lambda a, b: [len({a, b, a + 1, 2 * b}), {a * 6: 1, 6: 2}.get(b, 0), {(a, 1): 5}.get((b, 1), 0)],
 }
 
@@ -22,7 +23,7 @@ FUNCTIONS = {
 def test_a_replay_is_right_or_refused(name):
     function, chance, served = FUNCTIONS[name], random.Random(0), 0
     for _ in range(300):
-        first, second = ([chance.randint(1, 12) for _ in range(2)] for _ in range(2))
+        first, second = ([chance.randint(1, 24) for _ in range(2)] for _ in range(2))
         tape = Tape(first, [True, True])
         recording = tape.finished(function(*tape.inputs))
         assert recording.replayed(first) == function(*first)

@@ -37,6 +37,19 @@ def test_large_writes_wait_for_no_kernel_until_they_hold_too_much(device, monkey
     assert [set(download(device, block, count)) for block in blocks] == [{0}, {1}, {2}]
 
 
+def test_a_large_write_waits_if_the_driver_has_no_stage_for_it(device, monkeypatch):
+    def refuse(_):
+        raise MemoryError
+
+    count = 1 << 18
+    block = upload(device, np.zeros(count))
+    device.empty_cache()
+    monkeypatch.setattr(device.stages, "_create", refuse)
+    spin(device, upload(device, [0, 0]), 100_000_000)
+    device.write(block, 0, np.full(count, 7, np.int32))
+    assert set(download(device, block, count)) == {7}
+
+
 def test_a_copy_and_a_marker_take_their_turns(device):
     source, destination = upload(device, [1, 2]), upload(device, [0, 0])
     add(device, source, 2, 10)

@@ -96,7 +96,7 @@ def _with_sizes(call: Call, on_tensor: Callable[[torch.Tensor], Any], on_int: Ca
     """Maps the tensors on the device, and the ints, each with whether it may be a size."""
 
     def mapped(value: Any, may_be_size: bool) -> Any:
-        if type(value) in (list, tuple):
+        if isinstance(value, list | tuple):
             return [mapped(each, may_be_size) for each in value]
         if type(value) is int:
             return on_int(value, may_be_size)

@@ -2,7 +2,8 @@
 
 A `Formula` stands in for an int or a float. Its arithmetic goes onto a `Tape`. So does, as a condition, the outcome of
 each comparison. Any other use, such as `range` or `math.sqrt`, adds the condition that the number has just this value.
-Code that is given other numbers therefore takes the same course if they meet all conditions.
+Code that is given other numbers therefore takes the same course if they meet all conditions. The one gap is a
+dict or set with plain keys beyond `_KEYS_OF_TABLES`, so search a tuple for such numbers.
 """
 
 from __future__ import annotations
@@ -21,6 +22,8 @@ _OPPOSITES = {operator.eq: operator.ne, operator.lt: operator.ge, operator.gt: o
 _OPPOSITES |= {second: first for first, second in _OPPOSITES.items()}
 #: The right operand that changes nothing.
 _NEUTRAL = {operator.add: 0, operator.sub: 0, operator.mul: 1, operator.floordiv: 1, operator.lshift: 0}
+#: A Formula cannot see the plain keys of a table in which it is not found. These count as keys of every table.
+_KEYS_OF_TABLES = frozenset({*range(17), *(1 << power for power in range(5, 17))})
 
 
 class Formula:
@@ -199,8 +202,8 @@ class Tape:
 
     def finished(self, outputs: Sequence[Any]) -> Recording:
         wanted = [*map(self._register, outputs)]
-        literals = (register for (kind, _), register in self._constants.items() if kind is int)
-        keys = [*self.hashed, *literals] if self.hashed else []
+        literals = {*_KEYS_OF_TABLES, *(value for kind, value in self._constants if kind is int)}
+        keys = [*self.hashed, *map(self._register, literals)] if self.hashed else []
         needed, steps = {*wanted, *keys}, []
         for step in reversed(self._steps):
             if step[3] is None or step[3] in needed:

@@ -150,10 +150,15 @@ class Allocator:
     def _merge_released(self, *, small_too: bool) -> None:
         for waiting in (self._large, self._small) if small_too else (self._large,):
             for size in [*waiting]:
-                blocks = waiting[size]
-                while blocks:
-                    self._merge(blocks.pop())
-                del waiting[size]
+                # Other threads take from these lists without the lock, so testing one first would not do.
+                while True:
+                    try:
+                        block = waiting[size].pop()
+                    except IndexError:
+                        break
+                    self._merge(block)
+                if not waiting[size]:
+                    del waiting[size]
 
     def _merge(self, block: MemoryBlock) -> None:
         segment, start, stop = block.segment, block.offset, block.offset + block.size

@@ -119,7 +119,7 @@ class Device:
     def _disown(self) -> None:
         """Bars this device. In a forked child the driver's threads are gone, and any call would hang."""
         self._abandon(ForkError)
-        self.allocator._lock = self._lock
+        self.allocator._lock = self.stages._lock = self._lock
 
     def _abandon(self, error: Callable[[], Exception]) -> None:
         # Destroying a pending write's event waits for it, now perhaps forever, so this object is never freed.

@@ -106,7 +106,7 @@ class Stages:
                 if len(stage.host) >= size:
                     return self._idle.pop(position)
             if self._idle:
-                self._drop(self._idle.pop())
+                self._drop(self._idle[-1])
             return self._create(max(size, _SMALLEST_BYTES))
 
     def try_sending(self, data: np.ndarray, block: MemoryBlock, offset: int) -> bool:
@@ -123,11 +123,10 @@ class Stages:
                 if busy + size > min(allocator.budget // 16, _MOST_SENDING_BYTES):
                     return False
                 for stage in ready:
-                    self._idle.remove(stage)
                     self._drop(stage)
                 try:
                     stage = self._create(size)
-                except OutOfDeviceMemory:
+                except (OutOfDeviceMemory, MemoryError, self._driver.Error):
                     return False
         try:
             stage.wait()
@@ -143,7 +142,7 @@ class Stages:
     def empty_cache(self) -> None:
         with self._lock:
             while self._idle:
-                self._drop(self._idle.pop())
+                self._drop(self._idle[-1])
 
     def _create(self, size: int) -> Stage:
         self.created += 1
@@ -153,6 +152,8 @@ class Stages:
             return _PinnedStage(size, self._enqueue, self._create_buffer(size), self._queues)
 
     def _drop(self, stage: Stage) -> None:
+        # Ctrl-C during the wait leaves it in the pool.
         stage.wait()
+        self._idle.remove(stage)
         if self._has_copy_engine:
             self._allocator.take_back(len(stage.host))
