@@ -93,6 +93,21 @@ def test_local_memory_that_the_driver_refuses_is_given_up(monkeypatch):
     assert after.atom == before.atom
 
 
+def test_a_refused_launch_costs_only_the_large_local_memory_and_is_remembered(plant, children, caplog):
+    plant({LARGE_LOCAL_MEMORY: "refused"})
+    capabilities = untested(HALF, large_local_bytes=99 << 10)
+    for _ in range(2):
+        self_test._proven.clear()
+        assert (proven(capabilities).instructions, proven(capabilities).large_local_bytes) == ({HALF}, 0)
+    assert (len(children), caplog.text) == (1, "")
+
+
+def test_a_shortage_keeps_what_has_passed_before(plant):
+    plant({COMPENSATION: "short"})
+    capabilities = proven(untested(HALF, compensates=True, local_bytes=64 << 10))
+    assert (capabilities.instructions, capabilities.compensates) == ({HALF}, False)
+
+
 def test_a_hang_fails(plant, monkeypatch, caplog):
     plant({HALF: "hang"})
     monkeypatch.setattr(self_test, "PATIENCE_SECONDS", 0.2)

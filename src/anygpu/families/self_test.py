@@ -31,7 +31,8 @@ def proven(proofs: Callable[..., Mapping[str, KnownAnswer]], capabilities: Capab
 
 
 def _failing(answers: Mapping[str, KnownAnswer], capabilities: Capabilities, case: Any) -> list[str]:
-    prover, chip, failed = verdicts.Prover(capabilities), capabilities.identity.chip, {}
+    """With those that could not be asked. What has passed by then is kept."""
+    prover, chip, failed, untested = verdicts.Prover(capabilities), capabilities.identity.chip, {}, list(answers)
     try:
         for name, answer in answers.items():
             title = f"{name} {case}"
@@ -39,9 +40,10 @@ def _failing(answers: Mapping[str, KnownAnswer], capabilities: Capabilities, cas
             verdict = verdict or prover.judge_fast_path(title, answer, capabilities, PATIENCE_SECONDS)
             if verdict.fault:
                 failed[name] = verdict
+            untested.remove(name)
     except Unable as error:
         _log.warning("anygpu could not test the fast paths of %s, so this run is slower without them: %s", chip, error)
-        return list(answers)
-    if failed:
-        verdicts.warn(chip, failed)
-    return list(failed)
+    # A driver that refuses more local memory than it reports has no fault.
+    if faults := {name: verdict for name, verdict in failed.items() if name != findings.LARGE_LOCAL_MEMORY}:
+        verdicts.warn(chip, faults)
+    return [*failed, *untested]

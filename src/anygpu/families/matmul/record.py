@@ -27,6 +27,7 @@ from anygpu.lang.dtypes import DType, bfloat16, float16, float32, float32_pieces
 from anygpu.lang.kernel import KernelCall
 from anygpu.lang.view import View
 from anygpu.runtime.device import Device
+from anygpu.runtime.errors import OutOfDeviceMemory
 from anygpu.runtime.examiner import Fault
 from anygpu.runtime.findings import (
     BFLOAT16_DOTS,
@@ -72,7 +73,11 @@ def _prove_tensor_copies(device: Device) -> None:
 
 
 def _prove_large_local_memory(device: Device) -> None:
-    known_answer.prove_schedule(device, float16, choice.gpu_schedules(float16, device.capabilities)[0])
+    try:
+        known_answer.prove_schedule(device, float16, choice.gpu_schedules(float16, device.capabilities)[0])
+    except OutOfDeviceMemory:
+        # OpenCL refuses such a launch with the code for a shortage, and this product needs hardly any memory.
+        raise Fault("was refused by the driver") from None
     if device.capabilities.compensates:
         known_answer.compensation(device)
 
