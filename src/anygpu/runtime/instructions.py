@@ -22,6 +22,15 @@ def nvidia_instructions(generation: tuple[int, int], name: str = "") -> frozense
     return frozenset({"mma.m8n8k4.float16"} if generation >= (7, 0) else ())
 
 
+def nvidia_miscompiled(driver_version: str) -> frozenset[str]:
+    """Before release 555, which has CUDA 12.5's assembler, a tensor map's strides come out 16 times too long.
+
+    Even a test of tensor copies would then read far outside its buffers.
+    """
+    release = driver_version.partition(".")[0]
+    return frozenset({"cp.async.bulk.tensor"} if release.isdecimal() and int(release) < 555 else ())
+
+
 def amd_instructions(target: str, wave_size: int) -> frozenset[str]:
     """`target` is like gfx90a:sramecc+:xnack-. Another generation's builtin aborts the compiler, so none is guessed."""
     chip = target.partition(":")[0]

@@ -19,6 +19,7 @@ from anygpu.runtime.instructions import (
     nvidia_instructions,
     nvidia_large_local_bytes,
     nvidia_local_bytes,
+    nvidia_miscompiled,
 )
 from anygpu.runtime.opencl import intel, pocl
 from anygpu.runtime.opencl.driver import Driver
@@ -114,7 +115,7 @@ def _capabilities(device: cl.Device, kind: Kind) -> Capabilities:
     if "cl_nv_device_attribute_query" in extensions:
         has_watchdog = bool(device.kernel_exec_timeout_nv)
         generation = device.compute_capability_major_nv, device.compute_capability_minor_nv
-        instructions = nvidia_instructions(generation, device.name)
+        instructions = nvidia_instructions(generation, device.name) - nvidia_miscompiled(device.driver_version)
         chip = "sm_{}{}".format(*generation)
         local_bytes = nvidia_local_bytes(generation) if generation >= (7, 0) else local_bytes
         large_local_bytes = nvidia_large_local_bytes(generation)
