@@ -1,6 +1,7 @@
 """The schedules for large products on NVIDIA's chips: which product gets which, and their results when emulated."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import offline
 import pytest
@@ -9,6 +10,7 @@ from matrix_units import emulating
 from offline import meta, nvidia
 from support import HOPPER
 
+from anygpu.families import verdicts
 from anygpu.families.matmul import known_answer, packing
 from anygpu.families.matmul.compensated import TwoPieces
 from anygpu.families.matmul.kernel import BlockSizes, Shape
@@ -18,6 +20,7 @@ from anygpu.families.matmul.schedules.gpu import Overlapped
 from anygpu.families.matmul.settings import persistent, space
 from anygpu.families.matmul.settings.float32 import around
 from anygpu.families.matmul.settings.tilings import Tiling, matrix_unit
+from anygpu.lang.atoms.hopper_copies import TENSOR_COPIES
 from anygpu.lang.dtypes import bfloat16, float32_pieces
 from anygpu.runtime import findings
 
@@ -75,6 +78,46 @@ def test_narrow_blocks_go_if_their_known_answer_fails(dtype):
     usual = few_channels(dtype, findings.without(H200, frozenset(answer.paths)))
     assert ["m64n32k16" in call.source(H200) for call in (narrow, usual)] == [True, False]
     assert "m64n64k16" in usual.source(H200)
+
+
+def kernels_of(answer, capabilities):
+    """Those that it would launch."""
+    calls = []
+    device = SimpleNamespace(capabilities=capabilities, tally=emulating("hopper").tally)
+    device.programs = SimpleNamespace(are_at_hand=calls.extend)
+    verdicts.wish_for_kernels(answer, capabilities, device)
+    return calls
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shape", "turned"),
+    [
+        (torch.bfloat16, Shape(1, 4096, 4096, 4096), (False, False)),
+        (torch.float16, Shape(2, 4096, 768, 3072), (True, True)),
+        (torch.bfloat16, Shape(1, 8192, 4096, 256), (False, True)),
+        (torch.float32, Shape(1, 1024, 1024, 1024), (True, False)),
+    ],
+)
+def test_each_persistent_kernel_is_in_its_own_known_answer(dtype, shape, turned):
+    a, b = (
+        meta(shape.batch, *sides[::-1], dtype=dtype).mT if way else meta(shape.batch, *sides, dtype=dtype)
+        for sides, way in zip(((shape.rows, shape.depth), (shape.depth, shape.columns)), turned, strict=True)
+    )
+    call = offline.calls(H200, torch.ops.aten.bmm.default, a, b)[-1]
+    (answer,) = MATMUL.needed(H200, call).values()
+    assert call.key in [each.key for each in kernels_of(answer, H200)]
+    assert answer.paths == (TENSOR_COPIES,)
+    assert not kernels_of(answer, findings.without(H200, frozenset(answer.paths)))
+
+
+@exhaustive
+@pytest.mark.parametrize(
+    ("dtype", "batch", "transposed"), [(bfloat16, 2, (False, True)), (float32_pieces, 1, (False, True))], ids=str
+)
+def test_the_twin_passes_the_known_answers_of_tensor_copies(dtype, batch, transposed):
+    device = emulating("hopper")
+    (schedule,) = persistent.offered(dtype, device.capabilities)
+    assert known_answer.ragged_blocks(device, dtype, schedule, batch, transposed) < 0.01
 
 
 def computes(profile, dtype, schedule, shape, transposed, split_depth=None):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import cast
 
 import numpy as np
@@ -17,6 +18,7 @@ from anygpu.families.matmul.convolution import Convolution
 from anygpu.families.matmul.kernel import BlockSizes, ProductSchedule, Shape
 from anygpu.families.matmul.operands import Axes
 from anygpu.families.matmul.packing import Factor, split
+from anygpu.families.matmul.schedules.gpu import GpuSchedule
 from anygpu.families.matmul.settings import choice
 from anygpu.families.trial import ROUNDING, Trial, compare, decode, encode
 from anygpu.lang.dtypes import DType, float32, float32_pieces, tfloat32
@@ -143,6 +145,39 @@ def prove_schedule(
     product = KnownProduct(device, dtype, shape, transposed)
     if not product.is_computed_by(product.compile(schedule, choice.blocks_for(schedule, shape, device.capabilities))):
         raise Fault(WRONG)
+
+
+def _scattered(trial: Trial, shape: tuple[int, int, int], dtype: DType, transposed: bool) -> tuple[Node, np.ndarray]:
+    """A view amid other numbers: after an offset, with lines that overlap, and with its matrices interleaved."""
+    start, pitch = 40, shape[1 if transposed else 2] - 8
+    strides = (16, 1, pitch) if transposed else (16, pitch, 1)
+    pool = trial.normal(2 * start + math.prod(shape), dtype=dtype)
+    node = trial.graph.placed(trial.graph.place(trial.given(pool, dtype)).storage, shape, strides, start)
+    return node, np.lib.stride_tricks.as_strided(pool[start:], shape, [step * pool.itemsize for step in strides])
+
+
+def _faint_at_first(trial: Trial, shape: tuple[int, int, int], transposed: bool) -> tuple[Node, np.ndarray]:
+    """With two such operands, the first block skips the product in two pieces."""
+    numbers = trial.normal(*shape)
+    numbers[0, 0, 0] *= 2.0**-40
+    return _operand(trial, numbers, float32, transposed), numbers
+
+
+def ragged_blocks(
+    device: Device, dtype: DType, schedule: GpuSchedule, batch: int, transposed: tuple[bool, bool]
+) -> float:
+    """Three blocks by three, as if on two compute units, so that workgroups which stay get several each."""
+    trial, (rows, columns) = Trial(device), (2 * side + 24 for side in schedule.shape)
+    trial.graph = Graph(replace(device.capabilities, compute_units=2))
+    # Seven stages of 64, which no ring of stages divides. The last is less than half full.
+    depth, stored = 408, dtype if dtype.is_half else float32
+    (left, a), (right, b) = (
+        _scattered(trial, shape, dtype, way) if dtype.is_half else _faint_at_first(trial, shape, way)
+        for shape, way in zip(((batch, rows, depth), (batch, columns, depth)), transposed, strict=True)
+    )
+    result = trial.blank(batch, rows, columns, dtype=stored)
+    _multiply(left, right, result, (schedule, BlockSizes(*schedule.shape, depth)))
+    return compare(trial.run(result), [a @ b.swapaxes(1, 2)], stored)
 
 
 class KnownProduct:

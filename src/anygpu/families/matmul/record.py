@@ -6,15 +6,17 @@ import functools
 import math
 from dataclasses import replace
 from functools import partial
+from typing import cast
 
 from anygpu.families.family import Answers, Family
 from anygpu.families.matmul import known_answer, matvec, splitting
 from anygpu.families.matmul.build import Choice
-from anygpu.families.matmul.compensated import TwoPieces, compensated_matmul
+from anygpu.families.matmul.compensated import TwoPieces, Way, compensated_matmul
 from anygpu.families.matmul.kernel import Shape, matmul
 from anygpu.families.matmul.persistent import persistent_matmul
 from anygpu.families.matmul.schedules.few_vectors import FewVectorsSchedule
 from anygpu.families.matmul.schedules.gpu import GpuSchedule
+from anygpu.families.matmul.schedules.persistent import Persistent
 from anygpu.families.matmul.schedules.small_matrices import SmallMatricesSchedule
 from anygpu.families.matmul.settings import choice, persistent, shape_classes, space, thin
 from anygpu.families.matmul.settings import float32 as float32_settings
@@ -25,6 +27,7 @@ from anygpu.lang.atoms.hopper_copies import TENSOR_COPIES
 from anygpu.lang.capabilities import Capabilities
 from anygpu.lang.dtypes import DType, bfloat16, float16, float32, float32_pieces, float64
 from anygpu.lang.kernel import KernelCall
+from anygpu.lang.values import Value
 from anygpu.lang.view import View
 from anygpu.runtime.device import Device
 from anygpu.runtime.errors import OutOfDeviceMemory
@@ -72,6 +75,26 @@ def _prove_tensor_copies(device: Device) -> None:
         known_answer.compensation(device)
 
 
+def _prove_persistent(
+    device: Device, dtype: DType, tiling: tuple[int, ...], batch: int, transposed: tuple[bool, bool]
+) -> None:
+    """The schedule with these crews, rows and columns, unless tensor copies are turned off."""
+    for schedule in persistent.offered(dtype, device.capabilities):
+        if (schedule.crews, *schedule.shape) == tiling:
+            known_answer.ragged_blocks(device, dtype, schedule, batch, transposed)
+
+
+def _persistent(way: Way) -> dict[str, KnownAnswer]:
+    """Boxes, maps and descriptors differ with the block and with how the operands lie."""
+    schedule = cast(Persistent, way.schedule)
+    dtype = float32_pieces if isinstance(schedule, TwoPieces) else way.a.pointer.dtype
+    tiling, transposed = (schedule.crews, *schedule.shape), (not way.a.depth_is_fast, not way.b.depth_is_fast)
+    batch = 1 + any(isinstance(view.batch.steps[0][0], Value) for view in (way.a, way.b))
+    name = "{} products by tensor copies (crews={} block={}x{} batch={} transposed={:d},{:d})"
+    check = partial(_prove_persistent, dtype=dtype, tiling=tiling, batch=batch, transposed=transposed)
+    return {name.format(dtype, *tiling, batch, *transposed): KnownAnswer(check, (TENSOR_COPIES,))}
+
+
 def _prove_large_local_memory(device: Device) -> None:
     try:
         known_answer.prove_schedule(device, float16, choice.gpu_schedules(float16, device.capabilities)[0])
@@ -89,6 +112,9 @@ def _prove_narrow(device: Device, dtype: DType) -> None:
         schedule = unit.schedule(unit.in_pieces[0], TwoPieces) if in_pieces else unit.schedule(unit.tiers[0][0])
         for is_turned in (False, True):
             known_answer.prove_schedule(device, dtype, schedule, Shape(1, 264, 24, 328), (False, is_turned))
+            if in_pieces:
+                # One of its blocks goes on to three pieces.
+                known_answer.ragged_blocks(device, dtype, schedule, 1, (False, is_turned))
 
 
 def _narrow(dtype: DType) -> dict[str, KnownAnswer]:
@@ -176,8 +202,7 @@ def _first_use(capabilities: Capabilities, call: KernelCall) -> Answers:
     if call.function in (splitting.measure_chunks, splitting.split_strips):
         return _PIECES
     if call.function is persistent_matmul:
-        # It was proven before it was chosen.
-        return {}
+        return _persistent(call.arguments[2][0])
     dtype = call.buffers[0].dtype if call.function is matmul else float32
     if isinstance(schedule := call.arguments[0], FewVectorsSchedule):
         return _matrix_vector(capabilities) if schedule.vectors == 1 else _few_rows(dtype, capabilities)

@@ -13,7 +13,7 @@ from anygpu.families.matmul.settings.tilings import Tiling, copies, fits
 from anygpu.lang.atoms import hopper
 from anygpu.lang.atoms.hopper_copies import TENSOR_COPIES
 from anygpu.lang.capabilities import Capabilities
-from anygpu.lang.dtypes import DType, float16
+from anygpu.lang.dtypes import DType, float16, float32_pieces
 
 #: Each with its number of crews. 192 columns fill the chip where 256 leave the last wave half empty.
 _TOGETHER = (Tiling((2, 1), (1, 4), 64, 4), 1), (Tiling((2, 1), (1, 3), 64, 4), 1), (Tiling((2, 1), (1, 2), 64, 6), 1)
@@ -54,6 +54,11 @@ def in_pieces(capabilities: Capabilities) -> list[Persistent]:
     """For float32, from the largest block down."""
     tilings = _EMULATED_IN_PIECES if capabilities.emulated else _IN_PIECES
     return _available(PersistentPieces, tilings, float16, capabilities)
+
+
+def offered(dtype: DType, capabilities: Capabilities) -> list[Persistent]:
+    """Those of a dtype in the tuner's table."""
+    return in_pieces(capabilities) if dtype is float32_pieces else schedules(dtype, capabilities)
 
 
 def repays(schedule: GpuSchedule, shape: Shape, blocks: BlockSizes, capabilities: Capabilities) -> bool:

@@ -78,8 +78,7 @@ def _near(
 
 
 def _persistent(dtype: DType, capabilities: Capabilities) -> Iterator[tuple[str, ProductSchedule]]:
-    found = persistent.in_pieces(capabilities) if dtype is float32_pieces else persistent.schedules(dtype, capabilities)
-    for each in found:
+    for each in persistent.offered(dtype, capabilities):
         yield "persistent crews={} block={}x{} stages={}".format(each.crews, *each.shape, each.stages), each
 
 
