@@ -238,6 +238,16 @@ def test_hidden_blocks_are_never_visited(device, dtype, size):
     torch.testing.assert_close(results(functools.partial(fused, mask=mask), inputs, device), clean, rtol=0, atol=0)
 
 
+def test_masks_at_ever_new_lengths():
+    """After a few, a plan is resized rather than traced."""
+    for length in range(100, 330, 23):
+        check(
+            NATIVE,
+            operands(torch.float32, 32, lengths=(length, length + 3)),
+            mask=masks_with_structure(length, length + 3)[1],
+        )
+
+
 def test_a_causal_mask_gives_the_bits_of_is_causal():
     inputs, mask = operands(torch.float32, 32), torch.ones(131, 101, dtype=torch.bool).tril()
     masked, causal = (

@@ -139,19 +139,14 @@ class Pairs:
         else:
             first_query, last_key = self._first_row, start + (schedule.chunk - 1)
         with when((start + schedule.chunk > length) | (last_key - first_query > lookahead)):
-            # Each row sees the columns from, or up to, a limit of its own.
-            if self._by_key:
-                limits = [key - lookahead - start for key in self._rows]
-            else:
-                limits = [minimum(query, length - 1 - lookahead) + lookahead - start for query in self._rows]
             for cell in scores.cells():
-                # Compared as they are, the columns would each take a register throughout the stream.
-                offset, limit, end = (
-                    cell.offset,
-                    limits[cell.row] - cell.first_column,
-                    length - start - cell.first_column,
-                )
-                is_seen = (limit <= offset) & (end > offset) if self._by_key else limit >= offset
+                query, key = self._pair(cell, start)
+                if self._by_key:
+                    is_seen = (key - query <= lookahead) & (query < length)
+                else:
+                    # Against the cell's own column, each column would take a register throughout the stream.
+                    last = minimum(query, length - 1 - lookahead) + lookahead
+                    is_seen = last - start - cell.first_column >= cell.offset
                 scores[cell] = where(is_seen, scores[cell], float("-inf"))
 
     def is_kept(self, cell: Cell, start: Value) -> Value:
