@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -186,6 +186,10 @@ def fits(schedule: AttentionSchedule, role: str, sizes: Sizes, capabilities: Cap
     return needed <= capabilities.local_bytes and schedule.group_size <= capabilities.group_size
 
 
+#: For each pass, its schedules from the best down. Empty if the instruction does not serve.
+_Choices = Sequence[Sequence[AttentionSchedule]]
+
+
 class _Chained(NamedTuple):
     """An instruction whose results are its next operand as they lie."""
 
@@ -217,7 +221,7 @@ class _Chained(NamedTuple):
             small = replace(full, chunk=16, stage_rows=16, stages=2)
             yield [full, replace(full, stage_rows=full.chunk, stages=2), small, replace(small, warps=self.fewest_warps)]
 
-    def choices(self, atom: Atom, dtype: DType, sizes: Sizes, capabilities: Capabilities) -> list[list[MatrixSchedule]]:
+    def choices(self, atom: Atom, dtype: DType, sizes: Sizes, capabilities: Capabilities) -> _Choices:
         # Dropout's generator leaves neither the registers nor the time to overlap.
         may_overlap = is_long(sizes, capabilities) and not sizes.drops
         if self.schedule.overlaps and not (may_overlap and OVERLAPPED_ATTENTION not in capabilities.turned_off):
@@ -261,7 +265,7 @@ class _Sliced(NamedTuple):
         shape = teams, sharers, self.repeats, chunk, max(_SLICE, least)
         return SlicedSchedule(*common, *shape, holds, loads_early=self.most_held > 0)
 
-    def choices(self, atom: Atom, dtype: DType, sizes: Sizes, capabilities: Capabilities) -> list[list[SlicedSchedule]]:
+    def choices(self, atom: Atom, dtype: DType, sizes: Sizes, capabilities: Capabilities) -> _Choices:
         if not dtype.is_half or atom.c.lane_count * (1 + capabilities.emulated) > group_size(capabilities):
             return []
         return [[self._schedule(atom, dtype, role, sizes, capabilities)] for role in _ROLES]
