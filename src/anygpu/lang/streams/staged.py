@@ -154,11 +154,11 @@ def stage_bytes(stagings: Sequence[Staging]) -> int:
     return -(-sum(staging.byte_count for staging in stagings) // alignment) * alignment
 
 
-class _Ring:
+class Ring:
     """Buffers that are filled in turn, each with a slice of every operand."""
 
-    def __init__(self, copiers: Sequence[Copier], count: int) -> None:
-        self._stagings = [copier.staging for copier in copiers]
+    def __init__(self, stagings: Sequence[Staging], count: int) -> None:
+        self._stagings = stagings
         self._stage_bytes = stage_bytes(self._stagings)
         self._ring_bytes = count * self._stage_bytes
         self._memory = scratch(STAGES, uint8, self._ring_bytes, alignment=self._stagings[0].alignment)
@@ -186,7 +186,7 @@ def buffered_stream(copiers: Sequence[ViewCopier], span: Span, step: int, *, lag
 
     Tiles stay valid for `lag` more turns, for products that run in the background. The span must not be empty.
     """
-    ring = _Ring(copiers, 2 + lag)
+    ring = Ring([copier.staging for copier in copiers], 2 + lag)
 
     def commit(fetched: list[list[list[Value]]]) -> None:
         for copier, registers, tile in zip(copiers, fetched, ring[0], strict=True):
@@ -209,7 +209,7 @@ def asynchronous_stream(
 
     If the span is `short` it may be empty, and slices beyond it are skipped. A long one spares that test in each turn.
     """
-    ring, lead = _Ring(copiers, stages), stages - 1 - lag
+    ring, lead = Ring([copier.staging for copier in copiers], stages), stages - 1 - lag
 
     def start(k: Value, ahead: int) -> None:
         with when(not short or k + ahead * step < span.stop):

@@ -19,11 +19,10 @@ from anygpu.families.attention.schedules.matrix import MatrixSchedule, WarpBlock
 from anygpu.families.matmul import three_pieces
 from anygpu.lang.atoms.atom import Atom
 from anygpu.lang.atoms.hopper import WarpgroupAtom
-from anygpu.lang.control import Variable, assembly, barrier, loop, thread_id
-from anygpu.lang.dtypes import uint8, uint32
-from anygpu.lang.memory import scratch
+from anygpu.lang.control import Variable, assembly, loop, thread_id
+from anygpu.lang.dtypes import uint32
 from anygpu.lang.streams.rows import Matrix, RowCopier
-from anygpu.lang.streams.staged import STAGES, stage_bytes
+from anygpu.lang.streams.staged import Ring
 from anygpu.lang.tile import Tile
 from anygpu.lang.values import Value, fold_lanes, literal, multiply_add, where
 
@@ -125,30 +124,17 @@ def _keep_order(length: Value) -> None:
     assembly("{ .reg .pred never; setp.lt.s32 never, %0, 0; again: pmevent 1; @never bra.uni again; }", length)
 
 
-class _Ring:
+class _Ring(Ring):
     """The stages of an overlapping block's stream."""
 
     def __init__(self, schedule: OverlappingSchedule, route: Route, matrices: tuple[Matrix, ...]) -> None:
         self._schedule, self.route, self.positions = schedule, route, route.positions()
         self._copiers = [RowCopier(matrix, schedule.staging(schedule.chunk, matrix.size)) for matrix in matrices]
         self.rows = matrices[0].rows
-        self._stagings = [copier.staging for copier in self._copiers]
-        self._stage_bytes = stage_bytes(self._stagings)
-        self._bytes = schedule.stages * self._stage_bytes
-        self._memory = scratch(STAGES, uint8, self._bytes, alignment=self._stagings[0].alignment)
-        self._current = Variable(0, "stage")
-
-    def _start_of(self, ahead: int) -> Value:
-        start = self._current.get() + ahead % self._schedule.stages * self._stage_bytes
-        return where(start >= self._bytes, start - self._bytes, start) if ahead else start
+        super().__init__([copier.staging for copier in self._copiers], schedule.stages)
 
     def __getitem__(self, ahead: int) -> list[Tile]:
-        start = self._memory + self._start_of(ahead)
-        offsets = itertools.accumulate((staging.byte_count for staging in self._stagings), initial=0)
-        return [staging.tile(start + offset) for staging, offset in zip(self._stagings, offsets, strict=False)]
-
-    def advance(self) -> None:
-        self._current.set(self._start_of(1))
+        return super().__getitem__(ahead % self._schedule.stages)
 
     def fill(self, ahead: int, position: Value) -> None:
         """Past the route's end, zeros arrive: a branch would come between products that are running."""
@@ -157,11 +143,10 @@ class _Ring:
         for copier, tile in zip(self._copiers, self[ahead], strict=True):
             copier.start(self._schedule.copy, where(exists, start, copier.matrix.rows), self.positions.stop, tile)
 
-    def hand_over(self, groups_left: int) -> None:
+    def receive(self, groups_left: int) -> None:
         """Waits until every lane's part of a stage has arrived, and every lane has left the one to be filled next."""
         self._schedule.copy.wait(groups_left)
-        self._stagings[0].publish()
-        barrier()
+        self.hand_over()
 
 
 class _OverlappingBlock(_Block):
@@ -186,12 +171,12 @@ class _OverlappingBlock(_Block):
     def _turns(self, ring: _Ring) -> Iterator[tuple[Visit, list[Tile]]]:
         for position in loop(*ring.positions, ring.route.step, name="position", unroll=1):
             visit = ring.route.visit(position)
-            ring.hand_over(self._schedule.lead - 1)
+            ring.receive(self._schedule.lead - 1)
             self._unfilled, self.tiles = position, ring[0]
             yield visit, self.tiles
             self.wait()
             ring.advance()
-        ring.hand_over(0)
+        ring.receive(0)
 
     def wait(self, sheet: RegisterSheet | None = None) -> None:
         """A turn's copies start here, where the warps would otherwise idle."""
