@@ -210,7 +210,7 @@ def test_each_gets_its_own_matrix_instructions():
 def test_middling_float32_products_take_arcs_matrix_units(device, sides):
     shape = Shape(1, *sides)
     elements = shape.depth * (shape.rows + shape.columns)
-    assert float32.compensation(shape, elements, True, limits(device))
+    assert float32.compensation(shape, float32.Packing(elements, 1), True, limits(device))
 
 
 @pytest.mark.parametrize("name", DEVICES)

@@ -78,7 +78,7 @@ def test_a_few_vectors_take_one_launch_and_read_nothing_else(device, dtype, shap
 
 @pytest.mark.slow
 def test_a_very_long_sum_is_split():
-    assert_exact(MINIMAL, float32, (1, 1, 64, 140000), "NT", 8, launches=2)
+    assert_exact(MINIMAL, float32, (1, 1, 64, 540000), "NT", 8, launches=2)
 
 
 @pytest.mark.parametrize(
