@@ -149,6 +149,11 @@ def test_updates_that_the_cpu_accepts_on_an_expanded_tensor(update, shape, devic
     assert_as_on_cpu(program, device)
 
 
+def test_an_expanded_tensor_without_elements_can_be_updated():
+    for device in ("cpu", "anygpu"):
+        assert torch.ones(0, 1, device=device).expand(0, 6).neg_().shape == (0, 6)
+
+
 @pytest.mark.parametrize("update", [torch.Tensor.neg_, lambda x: x.copy_(x.clone()), lambda x: torch.ones(2, out=x)])
 def test_other_updates_of_an_expanded_tensor_are_refused(update):
     with pytest.raises(RuntimeError, match="single memory location"):

@@ -18,7 +18,8 @@ class OverlapError(RuntimeError):
 
 
 def expanded_dimensions(tensor: torch.Tensor) -> list[int]:
-    return [at for at, stride in enumerate(tensor.stride()) if stride == 0 and tensor.shape[at] > 1]
+    shape = tensor.shape
+    return [at for at, stride in enumerate(tensor.stride()) if stride == 0 and shape[at] > 1 and 0 not in shape]
 
 
 def refuse_expanded(target: torch.Tensor) -> None:
