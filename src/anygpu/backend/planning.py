@@ -113,6 +113,12 @@ class Outline(NamedTuple):
 Observer = Callable[[Outline], None]
 
 
+def meta_result_of(call: Call, tracer: Tracer, inputs: Inputs) -> Any:
+    """Traces the call on stand-ins for its arguments."""
+    metas, named = stand_in(tracer, inputs, [call.args, [*call.kwargs.values()]], call.floats_are_late)
+    return tracer.call(call.op, *metas, **dict(zip(call.kwargs, named, strict=True)))
+
+
 def without_tensors(result: Any) -> list[Any]:
     return [leaf for leaf in tree_leaves(result) if not isinstance(leaf, torch.Tensor)]
 
@@ -234,12 +240,11 @@ def routine_for(
 
 
 def _traced(call: Call, by_entry: Routine | None, observer: Observer | None, inputs: Inputs) -> Routine:
-    op, args, kwargs, floats_are_late, _ = call
+    op = call.op
     tracer, device = Tracer(inputs.graph), torch.device(NAME, inputs.device_index)
     with dispatcher.plain_dispatch():
         try:
-            metas, named = stand_in(tracer, inputs, [args, [*kwargs.values()]], floats_are_late)
-            result = tracer.call(op, *metas, **dict(zip(kwargs, named, strict=True)))
+            result = meta_result_of(call, tracer, inputs)
         except NeedsResize as needs:
             return functools.partial(_resize_outputs, op, needs.layouts)
         except (LoweringFailed, OverlapError):

@@ -21,7 +21,6 @@ from anygpu.backend.planning import Call, Outline, Routine
 from anygpu.backend.private import dispatcher
 from anygpu.backend.private.dispatcher import Operator, tree_map_only
 from anygpu.backend.private.symbols import Sized, SymbolicTape, as_formula, with_symbolic_kernels
-from anygpu.backend.stand_ins import stand_in
 from anygpu.backend.tensor_plan import Inputs, measures
 from anygpu.backend.tracing import Content, Tracer
 from anygpu.compiler.graph import Node
@@ -139,10 +138,9 @@ def _recording(call: Call, outline: Outline, tape: SymbolicTape) -> Recording:
     plan = outline.plan
     inputs = Inputs(plan.device_index, plan.capabilities, call.op.overloadpacket.__name__)
     tracer = _SizingTracer(inputs.graph)
-    op, args, kwargs, late, _ = _with_sizes(call, on_tensor, lambda number, may: next(formulas) if may else number)
-    metas, named = stand_in(tracer, inputs, [args, [*kwargs.values()]], late)
-    result = tracer.call(op, *metas, **dict(zip(kwargs, named, strict=True)))
-    outputs = planning.outputs_of(op, tracer, inputs, result)
+    call = _with_sizes(call, on_tensor, lambda number, may: next(formulas) if may else number)
+    result = planning.meta_result_of(call, tracer, inputs)
+    outputs = planning.outputs_of(call.op, tracer, inputs, result)
     external = [*inputs.storages, *outputs]
     layouts = [(meta.shape, meta.stride()) for meta in outputs.values()]
     structure, numbers = measures(schedule(inputs.graph, external), external, layouts)

@@ -22,8 +22,9 @@ from anygpu.backend.device.storage import OFFSET_BITS, OFFSET_MASK, PLACES, SHAR
 from anygpu.backend.library import NAME
 from anygpu.compiler.expressions import Storage
 from anygpu.compiler.graph import Graph
-from anygpu.compiler.plan import Plan, Progress, Retire, storages_of
+from anygpu.compiler.plan import Plan, Progress, Retire, lengths_of
 from anygpu.compiler.scheduling import Scheduled, schedule
+from anygpu.compiler.steps import storages_of
 from anygpu.families import first_use
 from anygpu.families.safeguards import SMALL_GROUP
 from anygpu.lang.arguments import FAULT, Late
@@ -143,15 +144,11 @@ def planned[Result](device: devices.DeviceLike, origin: str, build: Callable[[In
                 raise
 
 
-def _lengths(scheduled: Sequence[Scheduled]) -> dict[Storage, int]:
-    return {memory: memory.length for call, _ in scheduled for memory in storages_of(call)}
-
-
 def measures(
     scheduled: Sequence[Scheduled], external: Sequence[Storage], layouts: Iterable[Sequence[Sequence[int]]]
 ) -> tuple[list[Any], list[Any]]:
     """A plan's structure, and the numbers that `TensorPlan.resized` takes. `layouts` are its outputs'."""
-    lengths, structure, numbers = _lengths(scheduled), list[Any](), list[Any]()
+    lengths, structure, numbers = lengths_of(scheduled), list[Any](), list[Any]()
     positions = {memory: at for at, memory in enumerate(dict.fromkeys([*external, *lengths]))}
     for call, work in scheduled:
         structure.append((call.key, call.groups_may_wait, call.late, [*map(positions.get, storages_of(call))]))
@@ -187,7 +184,7 @@ class TensorPlan:
         self.written = {at for at, memory in enumerate(inputs.storages) if graph.is_overwritten(memory)}
         scheduled = schedule(graph, self._external)
         self._given, signature = frozenset(inputs.storages), [*inputs.starts, *seeds, *outputs]
-        self._count_bytes(_lengths(scheduled))
+        self._count_bytes(lengths_of(scheduled))
         self.reports_faults = any(buffer.handle == FAULT for call, _ in scheduled for buffer in call.buffers)
         bind = functools.partial(first_use.bind, graph.capabilities)
         self._make_plan: Any = functools.partial(Plan, scheduled, self.device, signature, bind)
@@ -217,7 +214,7 @@ class TensorPlan:
             watchdog.is_too_long(call, work, capabilities) for call, work in (*old, *scheduled)
         ):
             return None
-        plan, lengths = copy.copy(self), {memory: next(remaining) for memory in _lengths(old)}
+        plan, lengths = copy.copy(self), {memory: next(remaining) for memory in lengths_of(old)}
         layouts = (each.layout for each in self.blueprints)
         plan.blueprints = [Blueprint(take(len(a)), take(len(b)), dtype, self.device_index) for a, b, dtype in layouts]
         plan._count_bytes(lengths)

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, Protocol
 from anygpu.compiler.expressions import Storage
 from anygpu.compiler.memory_plan import byte_counts, plan_memory
 from anygpu.compiler.scheduling import Scheduled
+from anygpu.compiler.steps import storages_of
 from anygpu.lang.arguments import Late
-from anygpu.lang.kernel import KernelCall
 from anygpu.runtime.allocator import Allocator, MemoryBlock
 from anygpu.runtime.device import Device
 from anygpu.runtime.launch import BoundCalls, Launch
@@ -29,8 +29,9 @@ class Owner(Protocol):
     def memory(self) -> MemoryBlock: ...
 
 
-def storages_of(call: KernelCall) -> list[Storage]:
-    return [buffer.handle for buffer in call.buffers if isinstance(buffer.handle, Storage)]
+def lengths_of(scheduled: Sequence[Scheduled]) -> dict[Storage, int]:
+    """Of the storages that the calls take, in the order of their first use."""
+    return {storage: storage.length for call, _ in scheduled for storage in storages_of(call)}
 
 
 class _Stage(NamedTuple):
@@ -79,7 +80,7 @@ class Plan:
         """`lengths` replace those of all storages that the calls take."""
         external = {entry for entry in signature if isinstance(entry, Storage)}
         uses = [[*dict.fromkeys(storages_of(call))] for call, _ in scheduled]
-        lengths = lengths or {storage: storage.length for each in uses for storage in each}
+        lengths = lengths or lengths_of(scheduled)
         temporaries, byte_count = [each for each in lengths if each not in external], byte_counts(lengths).__getitem__
         self.calls = bind(device, scheduled, [*temporaries, *signature])
         #: The temporaries' places in a frame, which the stages fill.

@@ -63,6 +63,10 @@ class Step:
         return any(isinstance(expr, Checked | Required) for expr in self.expressions)
 
 
+def storages_of(call: KernelCall) -> list[Storage]:
+    return [buffer.handle for buffer in call.buffers if isinstance(buffer.handle, Storage)]
+
+
 @dataclass(eq=False)
 class Handwritten:
     """A call of a kernel written by hand. Its buffers' handles are storages: it may read all, and fills `writes`."""
@@ -75,7 +79,7 @@ class Handwritten:
 
     @property
     def reads(self) -> set[Storage]:
-        return {buffer.handle for buffer in self.call.buffers if isinstance(buffer.handle, Storage)}
+        return set(storages_of(self.call))
 
 
 @dataclass(eq=False, kw_only=True)

@@ -147,7 +147,7 @@ def _lease(device: Device, index: int, byte_count: int, values: list[Any]) -> Le
     place, lease = Place(), Lease()
     place.block, place.size, place.device = None, byte_count, device
     place.device_index, place.is_held, place.needs_check = index, True, False
-    lease.number = number = _spare_numbers.pop() if _spare_numbers else next(_fresh_numbers)
+    lease.number = number = _new_number()
     PLACES[number] = place
     values += place, 0
     return lease
