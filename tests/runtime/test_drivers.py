@@ -9,7 +9,7 @@ import pytest
 from scripts import answer, run_bare
 from support import run_python
 
-from anygpu.runtime import discovery, drivers
+from anygpu.runtime import installations, discovery, drivers
 from anygpu.runtime.opencl import libraries
 
 SYSTEM_POCL = Path("/etc/OpenCL/vendors/pocl.icd")
@@ -189,8 +189,8 @@ def test_nvidias_library_is_found_without_its_icd_file(vendors, tmp_path):
 
 
 def test_nvidias_library_is_found_in_the_linkers_index(tmp_path, monkeypatch):
-    monkeypatch.setattr(libraries, "_LINKER_INDEX", tmp_path / "ld.so.cache")
-    libraries._LINKER_INDEX.write_bytes(b"libc.so.6\0/opt/nvidia/libnvidia-opencl.so.1\0")
+    monkeypatch.setattr(installations, "LINKER_INDEX", tmp_path / "ld.so.cache")
+    installations.LINKER_INDEX.write_bytes(b"libc.so.6\0/opt/nvidia/libnvidia-opencl.so.1\0")
     assert libraries._unregistered() == ["libnvidia-opencl.so.1"]
 
 

@@ -36,6 +36,9 @@ class FakeDriver:
     def create_queue(self):
         return self
 
+    def note_block(self, *_):
+        pass
+
     def compile(self, source, _effort):
         return source, source.encode()
 

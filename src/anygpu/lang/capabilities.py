@@ -46,6 +46,8 @@ class Capabilities:
     shares_negations: bool = False
     #: Whether the source passes through Mesa's front end for SPIR-V, which crashes on hints and misjudges padding.
     through_spirv: bool = False
+    #: Whether the device's `fma` rounds the product, which Vulkan allows.
+    splits_fma: bool = False
     #: Whether the system may reset the device when a launch takes seconds.
     has_watchdog: bool = False
     #: Whether 64-bit words have atomic operations.

@@ -51,9 +51,15 @@ def _amount(count: int) -> str:
 
 
 class Allocator:
-    def __init__(self, create_buffer: Callable[[int], Any], buffer_limit: int, budget: int) -> None:
-        """`create_buffer` raises MemoryError when the driver refuses."""
-        self._create_buffer = create_buffer
+    def __init__(
+        self,
+        create_buffer: Callable[[int], Any],
+        buffer_limit: int,
+        budget: int,
+        note_block: Callable[[Any, int, int], None] = lambda *_: None,
+    ) -> None:
+        """`create_buffer` raises MemoryError when the driver refuses. `note_block` is as in `Driver`."""
+        self._create_buffer, self._note_block = create_buffer, note_block
         self.largest_block = (buffer_limit - 2 * GUARD_BYTES) & -_ALIGNMENT
         self.budget = budget
         self.allocated = self.peak_allocated = self.reserved = self.peak_reserved = 0
@@ -133,6 +139,7 @@ class Allocator:
             self._remove_range(segment, start, start + length)
             if length > size:
                 self._add_range(segment, start + size, start + length)
+            self._note_block(segment.buffer, start, start + size)
             return MemoryBlock(segment, start, size)
 
     def _fits(self, size: int) -> bool:

@@ -85,7 +85,8 @@ class Device:
         self._unflushed_cost = 0
         self._budget = watchdog.budget(self.capabilities)
         self.programs = Programs(self._driver, description, in_children=compiles_in_children)
-        self.allocator = Allocator(self._create_buffer, self.capabilities.buffer_bytes, self.capabilities.memory_bytes)
+        limits = self.capabilities.buffer_bytes, self.capabilities.memory_bytes
+        self.allocator = Allocator(self._create_buffer, *limits, self._driver.note_block)
         has_copy_engine = self.capabilities.parallel_groups
         self.stages = Stages(self._driver, self._enqueue_now, self.allocator, self._create_buffer, has_copy_engine)
         self.faults = Faults(self._create_buffer, self.write, self._driver.status)

@@ -20,6 +20,7 @@ GPU_ADVICE = """To use a GPU, install its OpenCL driver:
   AMD     the Adrenalin or ROCm driver, or Debian's mesa-opencl-icd with RUSTICL_ENABLE=radeonsi
   Intel   the graphics driver, or Debian's intel-opencl-icd"""
 _CPU_ADVICE = "With no GPU, install a CPU driver: Debian's pocl-opencl-icd, or Intel's CPU runtime on Windows."
+_VULKAN_ADVICE = "Install the GPU's display driver, or Debian's mesa-vulkan-drivers; or unset ANYGPU_DEVICES."
 
 _log = logging.getLogger("anygpu")
 
@@ -133,6 +134,8 @@ def describe(index: int) -> Description:
     found = inventory()
     if not found.descriptions:
         lines = ["anygpu found no usable OpenCL device.", *found.problems, GPU_ADVICE, _CPU_ADVICE]
+        if "opencl" not in drivers.wanted_apis():
+            lines = ["anygpu found no usable Vulkan device.", *found.problems, _VULKAN_ADVICE]
         raise NoDeviceError("\n".join(lines))
     if not 0 <= index < len(found.descriptions):
         names = "; ".join(f"anygpu:{position} is {d.name}" for position, d in enumerate(found.descriptions))

@@ -94,6 +94,9 @@ class Driver(Protocol):
 
     def create_queue(self, *, timed: bool = False) -> Queue: ...
 
+    def note_block(self, buffer: Any, start: int, stop: int) -> None:
+        """This range is now one block. A command that is given an offset into a block uses no other block's bytes."""
+
     def compile(self, source: str, effort: Effort) -> tuple[Any, bytes]:
         """A program, and a binary that `load` takes. Both raise BuildError."""
 

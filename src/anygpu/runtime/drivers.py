@@ -7,6 +7,7 @@ process, and then all do so in one child. Good verdicts are cached; bad ones are
 from __future__ import annotations
 
 import json
+import os
 import subprocess
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -18,8 +19,9 @@ from anygpu.runtime.description import KINDS, Description
 from anygpu.runtime.driver_api import Api
 from anygpu.runtime.opencl import libraries as opencl
 from anygpu.runtime.signals import keeping_signal_handlers
+from anygpu.runtime.slang import libraries as vulkan
 
-APIS: dict[str, Api] = {"opencl": opencl}
+APIS: dict[str, Api] = {"opencl": opencl, "vulkan": vulkan}
 _TRIAL_SECONDS = 60
 
 
@@ -102,13 +104,21 @@ def _bar_clashes(verdicts: list[Verdict]) -> None:
                 kept.append(verdict)
 
 
+def wanted_apis() -> dict[str, Api]:
+    """Vulkan serves the entries of `ANYGPU_DEVICES` that name it, and OpenCL all else."""
+    entries = [entry for entry in os.environ.get("ANYGPU_DEVICES", "").lower().split(",") if entry.strip()]
+    wanted = {"vulkan" if "vulkan" in entry else "opencl" for entry in entries} or {"opencl"}
+    return {name: api for name, api in APIS.items() if name in wanted}
+
+
 def survey() -> list[Verdict]:
-    """Every driver on this machine. An embedded one counts only where no other serves the CPU."""
+    """Every driver of the APIs in use. An embedded one counts only where no other serves the CPU."""
+    apis = wanted_apis()
     with ThreadPoolExecutor() as pool:
-        trials = [pool.submit(_judge, name, library) for name, api in APIS.items() for library in api.installed()]
+        trials = [pool.submit(_judge, name, library) for name, api in apis.items() for library in api.installed()]
     verdicts = [trial.result() for trial in trials]
     _bar_clashes(verdicts)
-    for name, api in APIS.items():
+    for name, api in apis.items():
         has_cpu = any("CPU" in verdict.working_kinds and verdict.is_worth_loading for verdict in verdicts)
         if not has_cpu and (library := api.embedded()):
             verdicts.append(_judge(name, library))

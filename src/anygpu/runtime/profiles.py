@@ -18,6 +18,7 @@ def _minimal(real: Capabilities) -> Capabilities:
         memory_bytes=real.memory_bytes,
         shares_negations=real.shares_negations,
         through_spirv=real.through_spirv,
+        splits_fma=real.splits_fma,
         needs_self_test=real.needs_self_test,
     )
 

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from fractions import Fraction
 
 from anygpu.lang.dtypes import float32, float64, int32, int64
-from anygpu.lang.values import Value, call, literal, multiply_add, where
+from anygpu.lang.library.floats import polynomial
+from anygpu.lang.values import Value, call, multiply_add, where
 
 # Minimax fits, highest power first: of erf(x) / x - 1 in x² up to 1, and of log2(erfc(x)) in x from 1 to 4.
 _ERF_NEAR_ZERO = (7.85378888e-5, -8.01017371e-4, 5.18832565e-3, -0.026853811, 0.112835851, -0.376126258, 0.128379166)
@@ -41,13 +41,6 @@ def _quarter_turn() -> list[float]:
         parts.append(round(rest * 2**bits) / 2**bits)
         rest -= Fraction(parts[-1])
     return [*parts, float(rest)]
-
-
-def polynomial(coefficients: Sequence[float], x: Value) -> Value:
-    total = literal(coefficients[0], x.dtype)
-    for coefficient in coefficients[1:]:
-        total = multiply_add(total, x, coefficient)
-    return total
 
 
 def erf(x: Value) -> Value:

@@ -67,6 +67,9 @@ class Driver:
     def create_queue(self, *, timed: bool = False) -> Queue:
         return Queue(self._context, self._is_cpu, timed, self._large_buffer_flag)
 
+    def note_block(self, buffer: cl.Buffer, start: int, stop: int) -> None:
+        """OpenCL orders all commands by itself."""
+
     def compile(self, source: str, effort: Effort) -> tuple[_Program, bytes]:
         with pocl.hiding_message_counts(self._device):
             program = self._compiled(source, effort)

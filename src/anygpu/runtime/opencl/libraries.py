@@ -13,18 +13,13 @@ from pathlib import Path
 
 import pyopencl as cl
 
+from anygpu.runtime import installations
 from anygpu.runtime.description import Description
 from anygpu.runtime.opencl import pocl, properties
 
 #: Stands for the system's own loader where drivers cannot be listed one by one: on Windows and macOS.
 SYSTEM = "the system's OpenCL"
 _NVIDIA = "libnvidia-opencl.so.1"
-_LINKER_INDEX = Path("/etc/ld.so.cache")
-#: What changes with each driver on Windows, and on macOS, whose drivers come with the system.
-_DRIVER_RECORDS = (
-    os.path.expandvars(r"$SYSTEMROOT\System32\DriverStore\FileRepository"),
-    "/System/Library/CoreServices/SystemVersion.plist",
-)
 #: How the variables begin that decide which devices a driver offers, or whether they work.
 _DRIVER_SETTINGS = (
     *("RUSTICL_", "MESA_", "GALLIUM_", "LP_", "POCL_DEVICES", "CL_CONFIG_", "NEO", "ZE_"),
@@ -74,7 +69,7 @@ def _unregistered() -> list[str]:
     Asking the dynamic linker would load the library before its trial, so this looks where the linker does.
     """
     with suppress(OSError):
-        if _NVIDIA.encode() in _LINKER_INDEX.read_bytes():
+        if _NVIDIA.encode() in installations.LINKER_INDEX.read_bytes():
             return [_NVIDIA]
     return _files_named(_NVIDIA)[:1]
 
@@ -120,7 +115,4 @@ def describe(libraries: Sequence[str]) -> list[Description]:
 
 
 def fingerprint(library: str) -> str:
-    """Changes when the library or its settings may have. Installers rewrite the file, or the system's record of it."""
-    settings = sorted((name, value) for name, value in os.environ.items() if name.startswith(_DRIVER_SETTINGS))
-    files = filter(os.path.exists, [str(_LINKER_INDEX), *_DRIVER_RECORDS, *_files_named(library)])
-    return repr([library, cl.VERSION_TEXT, *settings, *((file, os.stat(file).st_mtime_ns) for file in files)])
+    return installations.fingerprint(f"{library} {cl.VERSION_TEXT}", _files_named(library), _DRIVER_SETTINGS)

@@ -1,0 +1,71 @@
+"""Slang's compiler, through its C interface. It prints any target on any system."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import importlib.metadata
+import importlib.util
+import re
+import threading
+from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
+from pathlib import Path
+from typing import Literal
+
+from anygpu.runtime.errors import BuildError
+
+type Target = Literal["spirv", "metal"]
+
+#: Drivers optimise in any case. "precise" forbids them to fuse or reorder arithmetic.
+_OPTIONS = ["-O0", "-fp-mode", "precise", "-line-directive-mode", "none"]
+_FOR_TARGET = {"spirv": ["-profile", "spirv_1_5"], "metal": []}
+_LANGUAGE_SLANG, _STAGE_COMPUTE = 1, 6
+_KERNEL = re.compile(r'^\[shader\("compute"\)\].*\nvoid (\w+)', re.MULTILINE)
+#: A session serves one thread at a time.
+_lock = threading.Lock()
+
+
+def path() -> Path:
+    """Raises OSError if slangpy is missing."""
+    package = importlib.util.find_spec("slangpy")
+    for library in Path(package.origin).parent.glob("*slang-compiler*") if package and package.origin else ():
+        return library
+    raise OSError("its kernels need the compiler in slangpy 0.43 or later; run `pip install slangpy`")
+
+
+def version() -> str:
+    return importlib.metadata.version("slangpy")
+
+
+@functools.cache
+def _session() -> tuple[ctypes.CDLL, c_void_p]:
+    slang = ctypes.CDLL(str(path()))
+    slang.spCreateSession.restype = slang.spCreateCompileRequest.restype = slang.spGetEntryPointCode.restype = c_void_p
+    slang.spGetDiagnosticOutput.restype = c_char_p
+    return slang, c_void_p(slang.spCreateSession(None))
+
+
+def compile_kernels(source: str, target: Target) -> dict[str, bytes]:
+    """The code of each kernel in the source, by its name. Raises BuildError."""
+    names = _KERNEL.findall(source)
+    options = [each.encode() for each in ("-target", target, *_FOR_TARGET[target], *_OPTIONS)]
+    with _lock:
+        slang, session = _session()
+        request = c_void_p(slang.spCreateCompileRequest(session))
+
+        def code(number: int) -> bytes:
+            size = c_size_t()
+            return ctypes.string_at(slang.spGetEntryPointCode(request, c_int(number), byref(size)), size.value)
+
+        try:
+            failed = slang.spProcessCommandLineArguments(request, (c_char_p * len(options))(*options), len(options))
+            unit = slang.spAddTranslationUnit(request, _LANGUAGE_SLANG, b"kernels")
+            slang.spAddTranslationUnitSourceString(request, unit, b"kernels.slang", source.encode())
+            for name in names:
+                slang.spAddEntryPoint(request, unit, name.encode(), _STAGE_COMPUTE)
+            if failed or slang.spCompile(request):
+                complaint = slang.spGetDiagnosticOutput(request).decode(errors="replace")
+                raise BuildError(f"Slang's compiler rejected a kernel: {complaint[max(complaint.find('error'), 0) :]}")
+            return {name: code(number) for number, name in enumerate(names)}
+        finally:
+            slang.spDestroyCompileRequest(request)

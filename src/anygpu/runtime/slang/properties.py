@@ -1,0 +1,52 @@
+"""Makes a device's description from its Vulkan properties."""
+
+from __future__ import annotations
+
+import os
+
+from anygpu.lang.capabilities import Capabilities, Identity
+from anygpu.runtime.description import Description, Kind
+from anygpu.runtime.slang import spirv, vulkan
+from anygpu.runtime.slang.chip import Chip
+from anygpu.runtime.slang.driver import Driver
+
+_KINDS: dict[int, Kind] = {1: "integrated GPU", 2: "discrete GPU", 4: "CPU"}
+_VENDORS = {0x1002: "AMD", 0x10DE: "NVIDIA", 0x8086: "Intel", 0x13B5: "Arm", 0x5143: "Qualcomm", 0x10005: "Mesa"}
+#: Vulkan has no general way to count a chip's compute units. This many is a small GPU's.
+_GUESSED_UNITS = 16
+
+
+def _compute_units(chip: Chip, kind: Kind) -> int:
+    if "VK_NV_shader_sm_builtins" in chip.extensions:
+        return chip.filled(vulkan.PhysicalDeviceShaderSMBuiltinsPropertiesNV()).shaderSMCount
+    if "VK_AMD_shader_core_properties2" in chip.extensions:
+        return chip.filled(vulkan.PhysicalDeviceShaderCoreProperties2AMD()).activeComputeUnitCount
+    return (os.cpu_count() or 1) if kind == "CPU" else _GUESSED_UNITS
+
+
+def describe(chip: Chip) -> Description:
+    core, limits = chip.properties, chip.properties.limits
+    name, kind = core.deviceName.decode(), _KINDS.get(core.deviceType, "accelerator")
+    vendor = _VENDORS.get(core.vendorID, f"{core.vendorID:#x}")
+    platform = f"Vulkan {chip.since_1_2.driverName.decode()}".strip()
+    driver = chip.since_1_2.driverInfo.decode() or str(core.driverVersion)
+    own_memory = chip.memory.memoryTypes[chip.memory_types(vulkan.MEMORY_PROPERTY_DEVICE_LOCAL_BIT)[0]]
+    memory_bytes = chip.memory.memoryHeaps[own_memory.heapIndex].size
+    # Mesa's driver for CPUs gives each work-item a lane of a vector, so it too takes a GPU's schedules.
+    capabilities = Capabilities(
+        compute_units=_compute_units(chip, kind),
+        few_registers=vendor in ("Intel", "Arm", "Qualcomm"),
+        group_size=min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0]),
+        local_bytes=limits.maxComputeSharedMemorySize,
+        argument_bytes=4096,
+        buffer_bytes=min(chip.since_1_1.maxMemoryAllocationSize, memory_bytes),
+        memory_bytes=memory_bytes,
+        float64="shaderFloat64" in chip.features,
+        flushes_subnormals=(spirv.KEEPS_SUBNORMALS, 32) not in chip.float_modes(),
+        splits_fma=kind == "CPU",
+        has_watchdog=kind != "CPU",
+        wide_atomics=chip.has_wide_atomics,
+        needs_self_test=True,
+        identity=Identity(name, f"{platform} {driver}"),
+    )
+    return Description(Driver, chip, name, kind, vendor, platform, driver, False, capabilities, vendor_id=core.vendorID)
