@@ -16,10 +16,9 @@ from anygpu.runtime.errors import BuildError
 
 type Target = Literal["spirv", "metal"]
 
-#: Drivers optimise in any case. "precise" forbids them to fuse or reorder arithmetic.
-_OPTIONS = ["-O0", "-fp-mode", "precise", "-line-directive-mode", "none"]
-_FOR_TARGET = {"spirv": ["-profile", "spirv_1_5"], "metal": []}
-_LANGUAGE_SLANG, _STAGE_COMPUTE = 1, 6
+#: From slang.h.
+_TARGETS = {"spirv": 6, "metal": 24}
+_LANGUAGE_SLANG, _STAGE_COMPUTE, _NO_OPTIMISATION, _NO_LINE_DIRECTIVES, _PRECISE = 1, 6, 0, 1, 2
 _KERNEL = re.compile(r'^\[shader\("compute"\)\].*\nvoid (\w+)', re.MULTILINE)
 #: A session serves one thread at a time.
 _lock = threading.Lock()
@@ -48,7 +47,6 @@ def _session() -> tuple[ctypes.CDLL, c_void_p]:
 def compile_kernels(source: str, target: Target) -> dict[str, bytes]:
     """The code of each kernel in the source, by its name. Raises BuildError."""
     names = _KERNEL.findall(source)
-    options = [each.encode() for each in ("-target", target, *_FOR_TARGET[target], *_OPTIONS)]
     with _lock:
         slang, session = _session()
         request = c_void_p(slang.spCreateCompileRequest(session))
@@ -58,12 +56,18 @@ def compile_kernels(source: str, target: Target) -> dict[str, bytes]:
             return ctypes.string_at(slang.spGetEntryPointCode(request, c_int(number), byref(size)), size.value)
 
         try:
-            failed = slang.spProcessCommandLineArguments(request, (c_char_p * len(options))(*options), len(options))
+            output = slang.spAddCodeGenTarget(request, _TARGETS[target])
+            if target == "spirv":
+                slang.spSetTargetProfile(request, output, slang.spFindProfile(session, b"spirv_1_5"))
+            # Drivers optimise in any case, but must neither fuse nor reorder arithmetic.
+            slang.spSetOptimizationLevel(request, _NO_OPTIMISATION)
+            slang.spSetTargetFloatingPointMode(request, output, _PRECISE)
+            slang.spSetLineDirectiveMode(request, _NO_LINE_DIRECTIVES)
             unit = slang.spAddTranslationUnit(request, _LANGUAGE_SLANG, b"kernels")
             slang.spAddTranslationUnitSourceString(request, unit, b"kernels.slang", source.encode())
             for name in names:
                 slang.spAddEntryPoint(request, unit, name.encode(), _STAGE_COMPUTE)
-            if failed or slang.spCompile(request):
+            if slang.spCompile(request):
                 complaint = slang.spGetDiagnosticOutput(request).decode(errors="replace")
                 raise BuildError(f"Slang's compiler rejected a kernel: {complaint[max(complaint.find('error'), 0) :]}")
             return {name: code(number) for number, name in enumerate(names)}
