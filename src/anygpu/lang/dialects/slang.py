@@ -25,7 +25,7 @@ INLINE_BYTES = 128
 ROW_GROUPS = 1 << 15
 
 _ON_ANY_FLOAT = {
-    **{name: f"{name}({{0}})" for name in ("floor", "ceil", "trunc")},
+    **{name: f"{name}({{0}})" for name in ("floor", "ceil")},
     "fabs": "abs({0})",
     "native_divide": "{0} / {1}",
     "native_sqrt": "sqrt({0})",
@@ -47,6 +47,11 @@ _LOGIC = {"&": "and({0}, {1})", "|": "or({0}, {1})", "^": "{0} != {1}"}
 def _is_power_of_two(symbol: ir.Symbol) -> bool:
     fraction, exponent = math.frexp(symbol.literal or 0)
     return abs(fraction) == 0.5 and abs(exponent) < 100
+
+
+def _beside_zero(let: ir.Let, texts: list[str]) -> list[str]:
+    """The text of each operand whose partner is the literal +0."""
+    return [text for text, partner in zip(texts, let.operands[::-1], strict=True) if repr(partner.literal) == "0.0"]
 
 
 class Slang(Printer):
@@ -247,6 +252,9 @@ class Slang(Printer):
                 return f"{kind}(int({texts[0]}))" if through_word else f"{kind}({texts[0]})"
             case "/" if dtype.is_float and not _is_power_of_two(let.operands[1]):
                 return self._call("divide", library.exact.divide, let, texts)
+            case "+" if dtype.is_float and (others := _beside_zero(let, texts)):
+                # Slang drops the sum, which would keep a negative zero.
+                return f"select({others[0]} == 0, {kind}(0), {others[0]})"
             case "%" if dtype.kind == "signed":
                 # Vulkan leaves the remainder of a negative number open.
                 return "{0} - {0} / {1} * {1}".format(*texts)

@@ -2,7 +2,7 @@
 
 Vulkan and Metal leave the results for infinities, NaN and large arguments open, allow errors of thousands of ulp, and
 have no transcendental functions in float64. These definitions need only what both specify: sums and products that round
-correctly, `fma`, `floor`, `ceil`, `trunc`, `fabs`, and the approximate `native_divide`, `native_sqrt` and `native_rsqrt`.
+correctly, `fma`, `floor`, `ceil`, `fabs`, and the approximate `native_divide`, `native_sqrt` and `native_rsqrt`.
 Each serves float32 and float64.
 """
 

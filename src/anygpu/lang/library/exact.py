@@ -78,10 +78,12 @@ def unfused_fma(a: Value, b: Value, c: Value) -> Value:
 def divide(a: Value, b: Value) -> Value:
     """The operator `/`: the device's quotient, corrected by its remainder.
 
-    Devices multiply by a reciprocal, so both operands are scaled if that would leave the normal range.
+    Devices multiply by a reciprocal, so both operands are scaled if that or the remainder would leave the normal range.
     """
-    far = 2.0 ** (format_of(a).bias - 27)
-    scale = where(size(b) > far, 2.0**-64, where(size(b) < 1 / far, literal(2.0**64, a.dtype), 1))
+    form = format_of(a)
+    huge, lift = 2.0 ** (form.bias - 27), 2.0 ** (2 * form.fraction_bits + 10)
+    is_tiny = (minimum(size(a), size(b)) < form.smallest_normal * lift) & (size(b) < huge / lift)
+    scale = where(size(b) > huge, 2.0**-28, where(is_tiny, literal(lift, a.dtype), 1))
     a, b = a * scale, b * scale
     rough = roughly_divided(a, b)
     rest = fused(-rough, b, a)
@@ -119,6 +121,12 @@ def hypot(x: Value, y: Value) -> Value:
     scale = where(larger > far, 1 / shift, where(larger < 1 / far, literal(shift, x.dtype), 1))
     x, y = x * scale, y * scale
     return where(larger.equals(math.inf), larger, call("sqrt", multiply_add(x, x, y * y)) / scale)
+
+
+@defines("trunc")
+def trunc(x: Value) -> Value:
+    """lavapipe's own leaves a float64 above 2²⁴ as it is."""
+    return signed_as(x, call("floor", size(x)))
 
 
 @defines("rint")

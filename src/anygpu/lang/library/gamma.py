@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 import math
 
-from anygpu.lang.control import Variable, loop
+from anygpu.lang.control import Variable, loop, when
 from anygpu.lang.dtypes import int32
 from anygpu.lang.library.exponential import exp_of_pair
 from anygpu.lang.library.floats import (
     by_precision,
     exact_product,
     is_finite,
+    is_odd,
     polynomial,
     rarely,
     roughly_divided,
@@ -105,5 +106,8 @@ def tgamma(x: Value) -> Value:
         result.set(result.get() * (offset + n.to(x.dtype)))
     for n in loop(-1, 1 - steps):
         result.set(result.get() / (offset - n.to(x.dtype)))
+    # Beyond the last step the result has underflowed, but its sign still alternates.
+    with when((whole < -200) & is_odd(whole)):
+        result.set(-result.get())
     special = where(x.equals(0), signed_as(x, math.inf), where(x > 0, x, math.nan))
     return where(is_finite(x) & ((x > 0) | offset.differs(0)), result.get(), special)

@@ -59,7 +59,7 @@ def compile_kernels(source: str, target: Target) -> dict[str, bytes]:
             output = slang.spAddCodeGenTarget(request, _TARGETS[target])
             if target == "spirv":
                 slang.spSetTargetProfile(request, output, slang.spFindProfile(session, b"spirv_1_5"))
-            # Drivers optimise in any case, but must neither fuse nor reorder arithmetic.
+            # Drivers optimise in any case.
             slang.spSetOptimizationLevel(request, _NO_OPTIMISATION)
             slang.spSetTargetFloatingPointMode(request, output, _PRECISE)
             slang.spSetLineDirectiveMode(request, _NO_LINE_DIRECTIVES)

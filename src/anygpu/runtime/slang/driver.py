@@ -46,7 +46,8 @@ class Driver:
             self._context.cut_count += 1
 
     def compile(self, source: str, effort: Effort) -> tuple[Program, bytes]:
-        program, binary = compiler.compile_kernels(source, "spirv"), io.BytesIO()
+        program = {name: spirv.as_written(code) for name, code in compiler.compile_kernels(source, "spirv").items()}
+        binary = io.BytesIO()
         with zipfile.ZipFile(binary, "w") as archive:
             for name, code in program.items():
                 archive.writestr(zipfile.ZipInfo(name), code)
