@@ -9,7 +9,7 @@ import pytest
 from scripts import answer, run_bare
 from support import run_python
 
-from anygpu.runtime import installations, discovery, drivers
+from anygpu.runtime import discovery, drivers, installations
 from anygpu.runtime.opencl import libraries
 
 SYSTEM_POCL = Path("/etc/OpenCL/vendors/pocl.icd")

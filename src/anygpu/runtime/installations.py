@@ -16,6 +16,8 @@ _DRIVER_RECORDS = (
 
 def fingerprint(name: str, files: Iterable[str], setting_prefixes: tuple[str, ...]) -> str:
     """Installers rewrite one of the driver's files, or the system's record of it."""
-    settings = sorted((variable, value) for variable, value in os.environ.items() if variable.startswith(setting_prefixes))
+    settings = sorted(
+        (variable, value) for variable, value in os.environ.items() if variable.startswith(setting_prefixes)
+    )
     present = filter(os.path.exists, [str(LINKER_INDEX), *_DRIVER_RECORDS, *files])
     return repr([name, *settings, *((file, os.stat(file).st_mtime_ns) for file in present)])

@@ -29,7 +29,9 @@ class _Recorder:
     def __init__(self, context: Context) -> None:
         vk = context.vk
         self.scratch = np.asarray(Buffer(context, _SCRATCH_BYTES, on_host=True))
-        self.pool = context.create(vk.vkCreateCommandPool, vulkan.CommandPoolCreateInfo(queueFamilyIndex=context.family))
+        self.pool = context.create(
+            vk.vkCreateCommandPool, vulkan.CommandPoolCreateInfo(queueFamilyIndex=context.family)
+        )
         wanted = vulkan.CommandBufferAllocateInfo(commandPool=self.pool, commandBufferCount=1)
         self.commands = vulkan.fetched(vk.vkAllocateCommandBuffers, context.handle, byref(wanted))
         clock = vulkan.QueryPoolCreateInfo(queryType=vulkan.QUERY_TYPE_TIMESTAMP, queryCount=2)
@@ -40,8 +42,13 @@ class Batch:
     """Also the event of each of its commands."""
 
     def __init__(self, timeline: Timeline, recorder: _Recorder, is_timed: bool) -> None:
-        self._timeline, self._vk, self.recorder, self.commands = timeline, timeline.context.vk, recorder, recorder.commands
-        self.is_timed, self._scratch_used = is_timed, 0
+        self._timeline, self._vk, self.recorder, self.commands = (
+            timeline,
+            timeline.context.vk,
+            recorder,
+            recorder.commands,
+        )
+        self.is_timed, self.is_closed, self._scratch_used = is_timed, False, 0
         #: Its place on the timeline, once it is submitted.
         self.number: int | None = None
         #: What its commands use.
@@ -63,7 +70,9 @@ class Batch:
             self._stamp(0)
 
     def _stamp(self, number: int) -> None:
-        self._vk.vkCmdWriteTimestamp(self.commands, vulkan.PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, self.recorder.stamps, number)
+        self._vk.vkCmdWriteTimestamp(
+            self.commands, vulkan.PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, self.recorder.stamps, number
+        )
 
     def _barrier(self, waiting_stages: int = _WORK) -> None:
         self._vk.vkCmdPipelineBarrier(self.commands, _WORK, waiting_stages, 0, 1, _ALL_MEMORY, 0, None, 0, None)
@@ -76,18 +85,21 @@ class Batch:
         Once blocks have been cut anew, equal memory may have different addresses here, so it waits in any case.
         """
         cut_count = self._timeline.context.cut_count
-        is_apart = self._written.isdisjoint(read) and self._written.isdisjoint(written) and self._read.isdisjoint(written)
+        is_apart = (
+            self._written.isdisjoint(read) and self._written.isdisjoint(written) and self._read.isdisjoint(written)
+        )
         if not is_apart or cut_count != self._cut_count:
             self._barrier()
             self._cut_count = cut_count
         self._read.update(read)
         self._written.update(written)
 
-    def end(self) -> None:
+    def close(self) -> None:
         """Its last barrier orders it before the host's reads, and before every later batch."""
+        self._barrier(_WORK | vulkan.PIPELINE_STAGE_HOST_BIT)
         if self.is_timed:
             self._stamp(1)
-        self._barrier(_WORK | vulkan.PIPELINE_STAGE_HOST_BIT)
+        self.is_closed = True
         self._vk.vkEndCommandBuffer(self.commands)
 
     def host_memory(self, size: int) -> np.ndarray:
@@ -113,7 +125,9 @@ class Timeline:
         self.context, self.lock, self._vk = context, threading.RLock(), context.vk
         self._queue = vulkan.fetched(self._vk.vkGetDeviceQueue, context.handle, context.family, 0)
         counting = vulkan.SemaphoreTypeCreateInfo(semaphoreType=vulkan.SEMAPHORE_TYPE_TIMELINE)
-        self._semaphore = c_uint64(context.create(self._vk.vkCreateSemaphore, vulkan.SemaphoreCreateInfo(pNext=counting)))
+        self._semaphore = c_uint64(
+            context.create(self._vk.vkCreateSemaphore, vulkan.SemaphoreCreateInfo(pNext=counting))
+        )
         self._open: Batch | None = None
         self._running: deque[Batch] = deque()
         self._idle: list[_Recorder] = []
@@ -122,6 +136,9 @@ class Timeline:
         self._failure: vulkan.Error | None = None
 
     def open_batch(self, is_timed: bool) -> Batch:
+        if self._open and self._open.is_closed:
+            # Ctrl-C has interrupted its submission.
+            self.submit()
         if not self._open:
             self._retire()
             self._open = Batch(self, self._idle.pop() if self._idle else _Recorder(self.context), is_timed)
@@ -134,19 +151,24 @@ class Timeline:
             return
         number = self._submitted + 1
         wanted = vulkan.SubmitInfo(
-            pNext=vulkan.TimelineSemaphoreSubmitInfo(signalSemaphoreValueCount=1, pSignalSemaphoreValues=c_uint64(number)),
+            pNext=vulkan.TimelineSemaphoreSubmitInfo(
+                signalSemaphoreValueCount=1, pSignalSemaphoreValues=c_uint64(number)
+            ),
             commandBufferCount=1,
             pCommandBuffers=c_uint64(batch.commands),
             signalSemaphoreCount=1,
             pSignalSemaphores=self._semaphore,
         )
-        self._open, self._submitted, batch.number = None, number, number
+        reference = byref(wanted)
         try:
-            self._running.append(batch)
-            batch.end()
-            self._vk.vkQueueSubmit(self._queue, 1, byref(wanted), 0)
+            if not batch.is_closed:
+                batch.close()
+            # Ctrl-C strikes after calls, so there is none between these records and the submission.
+            self._open, self._submitted, batch.number = None, number, number
+            self._running += [batch]
+            self._vk.vkQueueSubmit(self._queue, 1, reference, 0)
         except vulkan.Error as error:
-            self._failure = vulkan.Error(f"a batch was dropped, since {error}; submitting", vulkan.ERROR_DEVICE_LOST)
+            self._failure = vulkan.Error(f"submitting work ({error})", vulkan.ERROR_DEVICE_LOST)
             raise self._failure from error
 
     def status(self, batch: Batch) -> int:

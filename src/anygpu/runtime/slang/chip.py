@@ -70,7 +70,9 @@ class Chip:
             spirv.KEEPS_SUBNORMALS: "DenormPreserve",
             spirv.ROUNDS_TO_EVEN: "RoundingModeRTE",
         }
-        return [(mode, bits) for mode in names for bits in widths if getattr(offered, f"shader{names[mode]}Float{bits}")]
+        return [
+            (mode, bits) for mode in names for bits in widths if getattr(offered, f"shader{names[mode]}Float{bits}")
+        ]
 
     def memory_types(self, *choices: int) -> list[int]:
         """The numbers of those that have all properties of a choice. Earlier choices come first."""

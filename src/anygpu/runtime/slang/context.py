@@ -45,7 +45,9 @@ class Context:
     def destroy_with(self, owner: object, function: Callable[..., None], handle: int) -> None:
         """Destroys the handle once its owner is gone; but not at exit or in a forked child, which lacks the driver."""
         process_id = os.getpid()
-        weakref.finalize(owner, lambda: os.getpid() == process_id and function(self.handle, handle, None)).atexit = False
+        weakref.finalize(
+            owner, lambda: os.getpid() == process_id and function(self.handle, handle, None)
+        ).atexit = False
 
 
 class Buffer:
@@ -66,7 +68,9 @@ class Buffer:
         memory = context.create(vk.vkAllocateMemory, wanted)
         context.destroy_with(self, vk.vkFreeMemory, memory)
         vk.vkBindBufferMemory(device, self.handle, memory, 0)
-        self.address: int = vk.vkGetBufferDeviceAddress(device, byref(vulkan.BufferDeviceAddressInfo(buffer=self.handle)))
+        self.address: int = vk.vkGetBufferDeviceAddress(
+            device, byref(vulkan.BufferDeviceAddressInfo(buffer=self.handle))
+        )
         #: The addresses at which its blocks start, in order. Launches that share no block are independent.
         self.starts = [self.address]
         if on_host:
@@ -80,7 +84,12 @@ class Buffer:
     def cut(self, start: int, stop: int) -> None:
         """Makes this range one block. The list is replaced whole, since another thread may be searching it."""
         starts, start, stop = self.starts, self.address + start, self.address + stop
-        self.starts = [*starts[: bisect.bisect_left(starts, start)], start, stop, *starts[bisect.bisect(starts, stop) :]]
+        self.starts = [
+            *starts[: bisect.bisect_left(starts, start)],
+            start,
+            stop,
+            *starts[bisect.bisect(starts, stop) :],
+        ]
 
 
 def place_of(data: np.ndarray) -> tuple[Buffer, int] | None:

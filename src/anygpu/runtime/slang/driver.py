@@ -63,7 +63,7 @@ class Driver:
     def kernel(self, program: Program, name: str, source: str) -> Kernel:
         return Kernel(self._context, spirv.with_modes(program[name], self._modes), source)
 
-    def group_limit(self, kernel: Kernel) -> None:
+    def group_limit(self, kernel: Kernel) -> int | None:
         return None
 
     def status(self, event: Batch) -> int:

@@ -35,7 +35,7 @@ class Queue:
         self._timeline, self._context, self._is_timed = timeline, timeline.context, is_timed
 
     def launch(self, waiting: Waiting, events: list[Event], after_each: AfterEach) -> None:
-        timeline = self._timeline
+        timeline, vk = self._timeline, self._context.vk
         with timeline.lock:
             while waiting:
                 # Ctrl-C strikes after calls, so `popleft` could lose an entry, and `taken` is always accurate.
@@ -50,9 +50,11 @@ class Queue:
                         self._prepare(batch, launch.binding, frame)
                         rows, rest = divmod(launch.binding.groups, ROW_GROUPS)
                         taken += 1
-                        if rows:
-                            self._context.vk.vkCmdDispatch(batch.commands, ROW_GROUPS, rows, 1)
-                        self._context.vk.vkCmdDispatchBase(batch.commands, 0, rows, 0, rest, 1, 1)
+                        try:
+                            if rows:
+                                vk.vkCmdDispatch(batch.commands, ROW_GROUPS, rows, 1)
+                        finally:
+                            vk.vkCmdDispatchBase(batch.commands, 0, rows, 0, rest, 1, 1)
                         events.append(batch)
                         if self._is_timed:
                             timeline.submit()

@@ -97,7 +97,7 @@ def every_function(given, results, names):
             taken[1] = (taken[1] * 9).to(int32)
         if name.startswith("shuffle"):
             taken = [each.view(each.dtype.bits) for each in taken]
-        result = call_as(int32, name, *taken) if name == "ilogb" or "convert" in name else call(name, *taken)
+        result = call_as(int32 if name == "ilogb" or "convert" in name else taken[0].dtype, name, *taken)
         results.store(4 * (group_id() * len(names) + place), result.to(given.dtype))
 
 
@@ -107,7 +107,9 @@ def test_every_function_gives_what_it_does_on_opencl(run, dtype):
     # OpenCL has these only for signed numbers, or for numbers of 24 bits.
     left_out = {"mul24", "mad24", *(["any", "all"] if dtype is uint8 else [])}
     left_out |= {"abs", "abs_diff"} if dtype.kind == "signed" else set()
-    names = tuple(name for name, kinds in intrinsics.FUNCTIONS.items() if dtype in kinds[0].dtypes and name not in left_out)
+    names = tuple(
+        name for name, kinds in intrinsics.FUNCTIONS.items() if dtype in kinds[0].dtypes and name not in left_out
+    )
     random = np.random.default_rng(0)
     given = random.uniform(0.1, 0.9, (16, 3, 4)) if dtype.is_float else random.integers(-(2**63), 2**63, (16, 3, 4))
     given = given.astype(dtype.name)

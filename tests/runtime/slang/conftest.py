@@ -34,6 +34,7 @@ def vulkan(description):
 @pytest.fixture
 def run(vulkan):
     """Calls a kernel with a buffer in place of each array, and reads those back."""
+
     def launched(kernel, *arguments, groups=1, group_size=1):
         arrays = [each for each in arguments if isinstance(each, np.ndarray)]
         blocks = {id(array): vulkan.allocator.allocate(array.nbytes) for array in arrays}

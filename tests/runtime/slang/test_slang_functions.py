@@ -21,7 +21,9 @@ def in_float64(function):
 
 
 def gamma(x):
-    return np.where((x < 0) & (x == np.floor(x)), np.nan, special.gamma(x))
+    # SciPy loses the sign of a zero far below -2³¹.
+    signed = np.where(x < 0, np.copysign(special.gamma(x), 0.5 - np.floor(x) % 2), special.gamma(x))
+    return np.where((x < 0) & (x == np.floor(x)), np.nan, signed)
 
 
 #: Each with its reference, and the error that it may have in ulp.
@@ -90,7 +92,9 @@ def test_functions_are_accurate_everywhere(run, table, dtype):
         errors = error_in_ulp(found, exact)
         if errors[at := errors.argmax()] > allowed:
             count = (errors > allowed).sum()
-            failures.append(f"{name}({x[at]}, {y[at]}) = {found[at]}, not {exact[at]}: {errors[at]:.2f} ulp, {count} bad")
+            failures.append(
+                f"{name}({x[at]}, {y[at]}) = {found[at]}, not {exact[at]}: {errors[at]:.2f} ulp, {count} bad"
+            )
     assert not failures, "\n".join(failures)
 
 
