@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,7 +11,8 @@ from scipy import special
 from anygpu.lang import intrinsics, library
 from anygpu.lang.control import group_id, group_size, thread_id
 from anygpu.lang.dtypes import float16
-from anygpu.lang.values import call, encode_half
+from anygpu.lang.values import call, encode_half, multiply_add
+from anygpu.runtime.programs import Programs
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 COUNT = 8192
@@ -70,6 +72,14 @@ def applying(first, second, results, names):
         results[at + row * COUNT] = x / y if name == "divide" else call(name, *given)
 
 
+def fuses(run):
+    def cancelling(x):
+        x[0] = multiply_add(x[0], x[0], x[1])
+
+    run(cancelling, x := np.float32([1 + 2**-13, -1 - 2**-12]))
+    return x[0] != 0
+
+
 def error_in_ulp(found, exact):
     """Results near the subnormal range are not judged, since devices may flush what leads to them."""
     rounded, info = exact.astype(found.dtype), np.finfo(found.dtype)
@@ -83,7 +93,14 @@ def error_in_ulp(found, exact):
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("table", [UNARY, BINARY], ids=["unary", "binary"])
-def test_functions_are_accurate_everywhere(run, table, dtype):
+@pytest.mark.parametrize("splits_fma", [True, False], ids=["emulated fma", "the device's fma"])
+def test_functions_are_accurate_everywhere(run, vulkan, monkeypatch, table, dtype, splits_fma):
+    if not splits_fma and not fuses(run):
+        pytest.skip("this driver's fma rounds the product")
+    capabilities = replace(vulkan.capabilities, splits_fma=splits_fma)
+    monkeypatch.setattr(
+        vulkan, "programs", Programs(vulkan.programs.driver, replace(vulkan.description, capabilities=capabilities))
+    )
     x, y, results = operands(dtype, 0), operands(dtype, 1), np.empty((len(table), COUNT), dtype)
     run(applying, x, y, results, tuple(table), groups=COUNT // 64, group_size=64)
     failures = []

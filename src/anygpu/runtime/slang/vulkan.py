@@ -135,7 +135,7 @@ PhysicalDeviceVulkan12Features = _structure(
     208,
 )
 
-#: Of each function, the result and then the parameters: r is a result code, i a word, q a handle or a size, p a pointer.
+#: Each function's result, then its parameters: r is a result code, i a word, q a handle or a size, p a pointer.
 _SIGNATURES = """
     CreateInstance:rppp EnumeratePhysicalDevices:rqpp EnumerateDeviceExtensionProperties:rqppp
     GetPhysicalDeviceProperties:-qp GetPhysicalDeviceProperties2:-qp GetPhysicalDeviceFeatures2:-qp
