@@ -136,6 +136,16 @@ def test_rounding_to_float16_is_numpys(run):
     np.testing.assert_array_equal(found.view(np.float16), x.astype(np.float16))
 
 
+def test_every_float16_widens_exactly(run):
+    def widening(source, target):
+        at = group_id() * group_size() + thread_id()
+        target[at] = source[at]
+
+    halves, found = np.arange(1 << 16, dtype=np.uint16).view(np.float16), np.empty(1 << 16, np.float32)
+    run(widening, halves, found, groups=1 << 10, group_size=64)
+    np.testing.assert_array_equal(found, halves.astype(np.float32))
+
+
 def test_only_what_vulkan_specifies_lacks_a_definition():
     lacking = intrinsics.FUNCTIONS.keys() - library.DEFINITIONS.keys() - library.CONVERSIONS.keys()
     assert lacking == {"floor", "ceil", "fabs", "native_divide", "native_sqrt", "native_rsqrt"}

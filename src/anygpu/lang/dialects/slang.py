@@ -37,7 +37,8 @@ _FUSED = "fma({0}, {1}, {2})"
 _FORMS = {
     "group_id": f"int(group.x + group.y * {ROW_GROUPS}u)",
     "thread_id": "int(item.x)",
-    "half_to_float": "f16tof32(uint({0}))",
+    # `f16tof32` would need float16 arithmetic, which older GPUs lack.
+    "half_to_float": "unpackHalf2x16ToFloat(uint({0})).x",
     "multiply_add": _FUSED,
     "select": "select({0}, {1}, {2})",
 }
