@@ -44,10 +44,13 @@ class Context:
 
     def destroy_with(self, owner: object, function: Callable[..., None], handle: int) -> None:
         """Destroys the handle once its owner is gone; but not at exit or in a forked child, which lacks the driver."""
-        process_id = os.getpid()
-        weakref.finalize(
-            owner, lambda: os.getpid() == process_id and function(self.handle, handle, None)
-        ).atexit = False
+        process_id, device = os.getpid(), self.handle
+
+        def destroy() -> None:
+            if os.getpid() == process_id:
+                function(device, handle, None)
+
+        weakref.finalize(owner, destroy).atexit = False
 
 
 class Buffer:

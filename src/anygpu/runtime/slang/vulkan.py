@@ -24,7 +24,7 @@ ACCESS_MEMORY_READ_BIT, ACCESS_MEMORY_WRITE_BIT = 0x8000, 0x10000
 COMMAND_BUFFER_USAGE_ONE_TIME_SUBMIT_BIT = 1
 SEMAPHORE_TYPE_TIMELINE, QUERY_TYPE_TIMESTAMP, QUERY_RESULT_64_BIT = 1, 2, 1
 
-_TYPES = {"": c_uint32, "wide": c_uint64, "pointer": c_void_p, "float": c_float, "text": c_char * 256}
+_TYPES: dict[str, Any] = {"": c_uint32, "wide": c_uint64, "pointer": c_void_p, "float": c_float, "text": c_char * 256}
 _ERRORS = {
     ERROR_OUT_OF_HOST_MEMORY: "out of host memory",
     ERROR_OUT_OF_DEVICE_MEMORY: "out of device memory",
