@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import bisect
 import os
 import weakref
 from collections.abc import Callable
 from ctypes import byref, c_float
 from typing import Any
 
-import numpy as np
-
 from anygpu.lang.dialects.slang import INLINE_BYTES
-from anygpu.runtime.slang import vulkan
+from anygpu.runtime.slang import recording, vulkan
 from anygpu.runtime.slang.chip import Chip
 
 _USAGE = (
@@ -36,8 +33,6 @@ class Context:
         layout = vulkan.PipelineLayoutCreateInfo(pushConstantRangeCount=1, pPushConstantRanges=inline)
         #: Of every kernel: none has descriptors, since all memory is reached by its address.
         self.layout = self.create(self.vk.vkCreatePipelineLayout, layout)
-        #: How often a buffer's blocks have changed.
-        self.cut_count = 0
 
     def create(self, function: Callable[..., Any], description: Any) -> int:
         return vulkan.created(function, self.handle, description)
@@ -53,8 +48,8 @@ class Context:
         weakref.finalize(owner, destroy).atexit = False
 
 
-class Buffer:
-    """A buffer with memory of its own. NumPy can view one that is on the host."""
+class Buffer(recording.Buffer):
+    """A buffer with memory of its own."""
 
     def __init__(self, context: Context, size: int, *, on_host: bool = False) -> None:
         vk, device, needs = context.vk, context.handle, vulkan.MemoryRequirements()
@@ -71,33 +66,6 @@ class Buffer:
         memory = context.create(vk.vkAllocateMemory, wanted)
         context.destroy_with(self, vk.vkFreeMemory, memory)
         vk.vkBindBufferMemory(device, self.handle, memory, 0)
-        self.address: int = vk.vkGetBufferDeviceAddress(
-            device, byref(vulkan.BufferDeviceAddressInfo(buffer=self.handle))
-        )
-        #: The addresses at which its blocks start, in order. Launches that share no block are independent.
-        self.starts = [self.address]
-        if on_host:
-            self.host_address = vulkan.fetched(vk.vkMapMemory, device, memory, 0, size, 0)
-            self.__array_interface__ = {"shape": (size,), "typestr": "|u1", "data": (self.host_address, False)}
-
-    def block_at(self, offset: int) -> int:
-        starts = self.starts
-        return starts[bisect.bisect(starts, self.address + offset) - 1]
-
-    def cut(self, start: int, stop: int) -> None:
-        """Makes this range one block. The list is replaced whole, since another thread may be searching it."""
-        starts, start, stop = self.starts, self.address + start, self.address + stop
-        self.starts = [
-            *starts[: bisect.bisect_left(starts, start)],
-            start,
-            stop,
-            *starts[bisect.bisect(starts, stop) :],
-        ]
-
-
-def place_of(data: np.ndarray) -> tuple[Buffer, int] | None:
-    """The buffer that an array views and its offset there, if it views one."""
-    owner: object = data
-    while isinstance(owner, np.ndarray):
-        owner = owner.base
-    return (owner, data.ctypes.data - owner.host_address) if isinstance(owner, Buffer) else None
+        address = vk.vkGetBufferDeviceAddress(device, byref(vulkan.BufferDeviceAddressInfo(buffer=self.handle)))
+        mapped = vulkan.fetched(vk.vkMapMemory, device, memory, 0, size, 0) if on_host else 0
+        super().__init__(size, address, mapped)

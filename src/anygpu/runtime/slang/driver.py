@@ -2,23 +2,18 @@
 
 from __future__ import annotations
 
-import io
-import zipfile
 from typing import Any
 
 from anygpu.lang.dialects.printer import Printer
 from anygpu.lang.dialects.slang import Slang
 from anygpu.runtime.description import Description
 from anygpu.runtime.driver_api import Effort
-from anygpu.runtime.errors import BuildError
-from anygpu.runtime.slang import compiler, spirv, vulkan
+from anygpu.runtime.slang import binaries, compiler, spirv, vulkan
 from anygpu.runtime.slang.batches import Batch, Timeline
+from anygpu.runtime.slang.binaries import Program
 from anygpu.runtime.slang.context import Buffer, Context
 from anygpu.runtime.slang.kernels import Kernel
 from anygpu.runtime.slang.queue import Queue
-
-#: The SPIR-V of each kernel, by its name.
-type Program = dict[str, bytes]
 
 _SHORTAGES = vulkan.ERROR_OUT_OF_HOST_MEMORY, vulkan.ERROR_OUT_OF_DEVICE_MEMORY
 
@@ -41,24 +36,14 @@ class Driver:
         return Queue(self._timeline, timed)
 
     def note_block(self, buffer: Buffer, start: int, stop: int) -> None:
-        with self._timeline.lock:
-            buffer.cut(start, stop)
-            self._context.cut_count += 1
+        self._timeline.note_block(buffer, start, stop)
 
     def compile(self, source: str, effort: Effort) -> tuple[Program, bytes]:
         program = {name: spirv.as_written(code) for name, code in compiler.compile_kernels(source, "spirv").items()}
-        binary = io.BytesIO()
-        with zipfile.ZipFile(binary, "w") as archive:
-            for name, code in program.items():
-                archive.writestr(zipfile.ZipInfo(name), code)
-        return program, binary.getvalue()
+        return program, binaries.packed(program)
 
     def load(self, binary: bytes) -> Program:
-        try:
-            with zipfile.ZipFile(io.BytesIO(binary)) as archive:
-                return {name: archive.read(name) for name in archive.namelist()}
-        except zipfile.BadZipFile as error:
-            raise BuildError(f"a stored program is damaged: {error}") from None
+        return binaries.unpacked(binary)
 
     def kernel(self, program: Program, name: str, source: str) -> Kernel:
         return Kernel(self._context, spirv.with_modes(program[name], self._modes), source)

@@ -18,12 +18,26 @@ from anygpu.runtime.slang.context import Context
 _LAUNCH_BYTES, _BUFFER_BYTES = 600, 100
 
 
-class Kernel:
-    functions: frozenset[tuple[str, DType]]
+class Bindable:
+    """A kernel of Vulkan's or Metal's."""
 
-    def __init__(self, context: Context, code: bytes, source: str) -> None:
-        self.source, vk = source, context.vk
+    functions: frozenset[tuple[str, DType]]
+    pipeline: Any
+
+    def __init__(self, source: str) -> None:
+        self.source = source
         self._written: frozenset[int] | None = None
+
+    def bind(self, call: KernelCall, places: Mapping[Any, int], constants: list[Any]) -> Binding:
+        if self._written is None:
+            self._written = accesses_of(call).written
+        return Binding(self.pipeline, call, places, self._written)
+
+
+class Kernel(Bindable):
+    def __init__(self, context: Context, code: bytes, source: str) -> None:
+        super().__init__(source)
+        vk = context.vk
         words = ctypes.create_string_buffer(code)
         module = context.create(vk.vkCreateShaderModule, vulkan.ShaderModuleCreateInfo(codeSize=len(code), pCode=words))
         stage = vulkan.PipelineShaderStageCreateInfo(
@@ -37,18 +51,13 @@ class Kernel:
             vk.vkDestroyShaderModule(context.handle, module, None)
         context.destroy_with(self, vk.vkDestroyPipeline, self.pipeline)
 
-    def bind(self, call: KernelCall, places: Mapping[Any, int], constants: list[Any]) -> Binding:
-        if self._written is None:
-            self._written = accesses_of(call).written
-        return Binding(self.pipeline, call, places, self._written)
-
 
 class Binding:
     """Where a call's arguments lie in a frame."""
 
     __slots__ = ("buffers", "groups", "late", "pack", "pipeline", "tail")
 
-    def __init__(self, pipeline: int, call: KernelCall, places: Mapping[Any, int], written: frozenset[int]) -> None:
+    def __init__(self, pipeline: Any, call: KernelCall, places: Mapping[Any, int], written: frozenset[int]) -> None:
         packer, self.tail = call.packing()
         self.pipeline, self.groups, self.pack = pipeline, call.groups, packer.pack
         #: Each one's place, and whether the kernel may write to it.

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import struct
-from ctypes import byref
+from collections.abc import Iterator
 from typing import Any, cast
 
 import numpy as np
 
-from anygpu.lang.dialects.slang import INLINE_BYTES, ROW_GROUPS
+from anygpu.lang.dialects.slang import INLINE_BYTES
 from anygpu.runtime.driver_api import AfterEach, Event, Waiting
-from anygpu.runtime.slang import vulkan
-from anygpu.runtime.slang.batches import Batch, Timeline
-from anygpu.runtime.slang.context import Buffer, place_of
 from anygpu.runtime.slang.kernels import Binding
+from anygpu.runtime.slang.recording import Batch, Buffer, Timeline, place_of
 
 #: A transfer that waits takes at most this much pinned memory at a time.
 _PIECE_BYTES = 32 << 20
@@ -31,11 +29,11 @@ def _pinned_place(data: np.ndarray) -> tuple[Buffer, int]:
 class Queue:
     """All queues of a device share its timeline, so each command follows all earlier ones of any queue."""
 
-    def __init__(self, timeline: Timeline, is_timed: bool) -> None:
-        self._timeline, self._context, self._is_timed = timeline, timeline.context, is_timed
+    def __init__(self, timeline: Timeline[Any], is_timed: bool) -> None:
+        self._timeline, self._is_timed = timeline, is_timed
 
     def launch(self, waiting: Waiting, events: list[Event], after_each: AfterEach) -> None:
-        timeline, vk = self._timeline, self._context.vk
+        timeline = self._timeline
         with timeline.lock:
             while waiting:
                 # Ctrl-C strikes after calls, so `popleft` could lose an entry, and `taken` is always accurate.
@@ -47,14 +45,9 @@ class Queue:
                             timeline.submit()
                         batch = timeline.open_batch(self._is_timed)
                         batch.kept += launch, frame[:]
-                        self._prepare(batch, launch.binding, frame)
-                        rows, rest = divmod(launch.binding.groups, ROW_GROUPS)
+                        dispatches = self._prepare(batch, launch.binding, frame)
                         taken += 1
-                        try:
-                            if rows:
-                                vk.vkCmdDispatch(batch.commands, ROW_GROUPS, rows, 1)
-                        finally:
-                            vk.vkCmdDispatchBase(batch.commands, 0, rows, 0, rest, 1, 1)
+                        list(dispatches)
                         events.append(batch)
                         if self._is_timed:
                             timeline.submit()
@@ -67,7 +60,7 @@ class Queue:
     #: Nothing starts before its batch is submitted.
     launch_together = launch
 
-    def _prepare(self, batch: Batch, binding: Binding, frame: list[Any]) -> None:
+    def _prepare(self, batch: Batch, binding: Binding, frame: list[Any]) -> Iterator[None]:
         addresses: list[int] = []
         read: list[int] = []
         written: list[int] = []
@@ -83,10 +76,8 @@ class Queue:
             memory[:] = np.frombuffer(arguments, np.uint8)
             holder, offset = _pinned_place(memory)
             arguments = struct.pack("Q", holder.address + offset)
-        vk, commands, stage = self._context.vk, batch.commands, vulkan.SHADER_STAGE_COMPUTE_BIT
         batch.order(read, written)
-        vk.vkCmdBindPipeline(commands, vulkan.PIPELINE_BIND_POINT_COMPUTE, binding.pipeline)
-        vk.vkCmdPushConstants(commands, self._context.layout, stage, 0, len(arguments), arguments)
+        return batch.dispatches(binding.pipeline, arguments, binding.groups)
 
     def write(self, buffer: Buffer, offset: int, data: np.ndarray, *, wait: bool) -> Batch:
         data = _bytes_of(data)
@@ -117,13 +108,12 @@ class Queue:
         return batch
 
     def copy(self, source: Buffer, source_offset: int, target: Buffer, target_offset: int, size: int) -> Batch:
-        region = vulkan.BufferCopy(srcOffset=source_offset, dstOffset=target_offset, size=size)
         with self._timeline.lock:
             batch = self._timeline.open_batch(False)
             if size:
                 batch.kept += source, target
                 batch.order([source.block_at(source_offset)], [target.block_at(target_offset)])
-                self._context.vk.vkCmdCopyBuffer(batch.commands, source.handle, target.handle, 1, byref(region))
+                batch.copy(source, source_offset, target, target_offset, size)
             return batch
 
     def marker(self) -> Batch:
@@ -140,7 +130,7 @@ class Queue:
     def create_buffer(self, size: int) -> Buffer:
         # Buffers just dropped are freed only once the work queued on them is done.
         self.finish()
-        return Buffer(self._context, size)
+        return self._timeline.create_buffer(size)
 
     def create_pinned(self, size: int) -> np.ndarray:
-        return np.asarray(Buffer(self._context, size, on_host=True))
+        return np.asarray(self._timeline.create_buffer(size, on_host=True))
