@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 
+from anygpu.lang.dtypes import DType
+
 
 def _in_half_precision(instruction: str) -> frozenset[str]:
     return frozenset({f"{instruction}.float16", f"{instruction}.bfloat16"})
@@ -47,6 +49,14 @@ def amd_instructions(target: str, wave_size: int) -> frozenset[str]:
 
 def intel_instructions(smallest_subgroup: int) -> frozenset[str]:
     return _in_half_precision(f"dpas.8x{smallest_subgroup}x16") if smallest_subgroup in (8, 16) else frozenset()
+
+
+def cooperative_instructions(shape: tuple[int, int, int], lanes: int, *dtypes: DType) -> frozenset[str]:
+    """Vulkan's cooperative matrices and Metal's `simdgroup_matrix`, with float32 sums.
+
+    `shape` is (m, n, k), `lanes` the size of a subgroup, and `dtypes` those of the operands.
+    """
+    return frozenset("cooperative{}.{}x{}x{}.{}".format(lanes, *shape, dtype) for dtype in dtypes)
 
 
 def has_bfloat16_dots(cpu_info: str) -> bool:
