@@ -85,6 +85,7 @@ def test_a_four_bit_layer_and_its_gradient(bnb, kind, is_double, rows, depth, dt
         assert_near(actual, expected, 1e-5 if dtype == torch.float32 else 1e-2)
 
 
+@rare
 @pytest.mark.parametrize("device", [NATIVE, pytest.param(MINIMAL, marks=rare)])
 def test_llm_int8_sets_outliers_apart(bnb, device):
     layer = bnb.nn.Linear8bitLt(64, 24, has_fp16_weights=False, threshold=6.0).requires_grad_(False).eval()
