@@ -48,11 +48,6 @@ RULES = [
         where=lambda sample: sample.kwargs["M"] is not None,
         random=True,
     ),
-    Rule(
-        "linalg.matrix_sqrth linalg.polar",
-        "these have no kernels; `linalg.eigh` and `linalg.svd`, from which they follow, do",
-        falls_back=True,
-    ),
     Rule("linalg.eig", "eigenvalues come in no set order", canonical=_eig),
     Rule("linalg.eigvals", "eigenvalues come in no set order", canonical=lambda result, sample: _in_order(result)),
 ]

@@ -66,11 +66,14 @@ def _nextafter(call: Call, x: Node, towards: Node) -> Node:
 def _split(x: Value) -> tuple[Value, Value]:
     """A mantissa from ½ up to 1 and an exponent; for zero, infinity and NaN, the number itself and zero."""
     digits, bias = (52, 1022) if x.dtype is float64 else (23, 126)
-    is_subnormal = values.call("fabs", x) < 2.0**-bias
-    bits, field = where(is_subnormal, x * 2.0**digits, x).view(x.dtype.bits), 2 * bias + 3
-    exponent = (bits >> digits & field).to(int32) - where(is_subnormal, bias + digits, bias)
+    given, field = x.view(x.dtype.bits), 2 * bias + 3
+    # By their bits, since some chips take subnormal operands for zero.
+    size = given & x.dtype.bits.highest >> 1
+    is_subnormal = size < 1 << digits
+    bits = where(is_subnormal, size.to(x.dtype).view(size.dtype) | given ^ size, given)
+    exponent = (bits >> digits & field).to(int32) - where(is_subnormal, 2 * bias + digits, bias)
     mantissa = (bits & ~values.literal(field << digits, bits.dtype) | bias << digits).view(x.dtype)
-    is_plain = x.differs(0) & (values.call("fabs", x) < math.inf)
+    is_plain = size.differs(0) & (size < field << digits)
     return where(is_plain, mantissa, x), where(is_plain, exponent, 0)
 
 

@@ -141,3 +141,27 @@ def svd(
         u[..., :size] = (inner.mT @ u[..., :size].mT).mT
     u, v = (u, v) if rows >= columns else (v, u)
     return by_columns(u), values * scale[..., 0, 0], by_columns(v.mH)
+
+
+def _from_spectrum(values: Tensor, vectors: Tensor) -> Tensor:
+    """The matrix with these eigenvalues and vectors, made exactly Hermitian."""
+    product = (vectors * values[..., None, :]) @ vectors.mH
+    return (product + product.mH).div_(2).contiguous()
+
+
+def _square_root(a: Tensor) -> Tensor:
+    values, vectors = _eigh(a)
+    return _from_spectrum(values.clamp(min=0).sqrt(), vectors)
+
+
+def _polar(a: Tensor) -> tuple[Tensor, Tensor]:
+    require_matrices(a)
+    require(a.shape[-2] >= a.shape[-1])
+    u, values, vh = svd(a)
+    return u @ vh, _from_spectrum(values, vh.mH)
+
+
+for _name, _function in (("linalg_matrix_sqrth", _square_root), ("linalg_polar", _polar)):
+    # PyTorch 2.11, which the GPU checks use, has neither.
+    if hasattr(aten, _name):
+        serves(getattr(aten, _name))(_function)
