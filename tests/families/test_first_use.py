@@ -102,6 +102,7 @@ def aligns(x):
 USES = {
     "loops": updates_between_strides,
     "matmul": lambda x: (x @ x, functional.conv2d(x[None], x[:12, :9].reshape(12, 1, 3, 3), padding=1)),
+    "grouped": lambda x: torch._grouped_mm(x, x.view(2, 16, 8), torch.tensor([5, 16]).int().to(x.device)),
     "attention": attends,
     "recurrent": recurs,
     "fourier": lambda x: torch.fft.rfft(x).abs(),

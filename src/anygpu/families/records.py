@@ -4,6 +4,7 @@ from anygpu.families.attention.record import ATTENTION
 from anygpu.families.ctc.record import CTC
 from anygpu.families.dense.record import DENSE
 from anygpu.families.fourier.record import FOURIER
+from anygpu.families.grouped.record import GROUPED
 from anygpu.families.loops.record import GENERATED_LOOPS
 from anygpu.families.matmul.record import MATMUL
 from anygpu.families.recurrent.record import RECURRENT
@@ -13,4 +14,18 @@ from anygpu.families.scatter.record import SCATTER
 from anygpu.families.sort.record import SORT
 from anygpu.families.sparse.record import SPARSE
 
-FAMILIES = GENERATED_LOOPS, MATMUL, ATTENTION, RECURRENT, FOURIER, DENSE, SPARSE, SORT, SCAN, SCATTER, SAMPLING, CTC
+FAMILIES = (
+    GENERATED_LOOPS,
+    MATMUL,
+    GROUPED,
+    ATTENTION,
+    RECURRENT,
+    FOURIER,
+    DENSE,
+    SPARSE,
+    SORT,
+    SCAN,
+    SCATTER,
+    SAMPLING,
+    CTC,
+)

@@ -152,6 +152,10 @@ def _require_range(name: str, low: float, high: float) -> None:
 
 @kernel(aten.histc.default)
 def _histc(x: Tensor, bins: int = 100, low: float = 0, high: float = 0) -> Tensor:
+    if bins <= 0:
+        raise RuntimeError(f"torch.histc: bins must be > 0, but got {bins}")
+    if not x.is_floating_point():
+        low, high = int(low), int(high)
     if low == high and x.numel():
         low, high = _extremes(x)
     _require_range("histc", low, high)

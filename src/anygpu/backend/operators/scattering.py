@@ -10,7 +10,7 @@ from torch import Tensor
 
 from anygpu.backend.library import aten, kernel
 from anygpu.backend.operators.checks import checked
-from anygpu.backend.operators.own_operators import meta_result, primitive, widened
+from anygpu.backend.operators.own_operators import primitive, widened
 from anygpu.backend.operators.table import Call, decomposes, require
 from anygpu.compiler.combines import SUM
 from anygpu.compiler.graph import Node
@@ -183,10 +183,15 @@ def _segment_reduce_backward(
 @decomposes(aten.histc.default)
 def _histc(x: Tensor, bins: int = 100, low: Any = 0, high: Any = 0) -> Tensor:
     """Counts into bins over a range that is settled already."""
-    meta_result(aten.histc.default, x, bins, low, high)
-    require(x.is_floating_point() and -math.inf < low < high < math.inf)
-    wide = widened(x.flatten())
-    numbers = ((wide - low) * bins / (high - low)).clamp_max(bins - 1)
+    require(bins > 0 and -math.inf < low < high < math.inf and not (x.is_complex() or x.dtype == torch.bool))
+    if x.is_floating_point():
+        wide = widened(x.flatten())
+        numbers = ((wide - low) * bins / (high - low)).clamp_max(bins - 1)
+    else:
+        # As on CUDA, the bounds of integers are whole and the arithmetic is exact.
+        wide, low, high = x.flatten().long(), int(low), int(high)
+        require(low < high)
+        numbers = ((wide - low) * bins // (high - low)).clamp_max(bins - 1)
     places = torch.where((wide >= low) & (wide <= high), numbers, bins).int()
     ones = torch.ones_like(places, dtype=torch.int64)
     return ones.new_zeros(bins + 1).index_add_(0, places, ones)[:bins].to(x.dtype)

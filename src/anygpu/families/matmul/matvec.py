@@ -13,6 +13,7 @@ from anygpu.lang.arguments import Divisor
 from anygpu.lang.control import Variable, group_id, loop, when
 from anygpu.lang.memory import Pointer
 from anygpu.lang.values import Value, fold_lanes, lane_numbers, literal, minimum, multiply_add, where
+from anygpu.lang.view import Span
 
 STREAMS = 4
 _PREFETCH_BYTES = 17 * 64
@@ -57,9 +58,13 @@ class Problem(NamedTuple):
 
 def dot_lines(problem: Problem, sums: Lines) -> None:
     """sums[v][l] is vector v's dot product with line l."""
+    dot_share(problem, sums, group_id().to(problem.length.dtype))
+
+
+def dot_share(problem: Problem, sums: Lines, part: Value) -> None:
     width, length = problem.width, problem.length
     whole = length & -width
-    for lines, vectors in problem.passes(group_id().to(length.dtype)):
+    for lines, vectors in problem.passes(part):
         of_matrix, of_vectors = [problem.matrix.line(n) for n in lines], [problem.vectors.line(n) for n in vectors]
         totals = [[Variable(literal(0, sums.pointer.dtype, width), "total") for _ in lines] for _ in vectors]
 
@@ -84,10 +89,13 @@ def sum_lines(problem: Problem, sums: Lines, pieces: Divisor, piece_length: Valu
 
     Workgroups also divide the lines into pieces. Pieces and the lines of `sums` come in whole registers.
     """
-    width, count = problem.width, problem.vectors.line_count
-    part, piece = (each.to(count.dtype) for each in pieces.divide(group_id()))
+    part, piece = (each.to(problem.length.dtype) for each in pieces.divide(group_id()))
     start = piece * piece_length
-    stop = minimum(start + piece_length, problem.length)
+    sum_share(problem, sums, part, Span(start, minimum(start + piece_length, problem.length)))
+
+
+def sum_share(problem: Problem, sums: Lines, part: Value, piece: Span) -> None:
+    width, count, (start, stop) = problem.width, problem.vectors.line_count, piece
     for vector in loop(0, count, name="vector"):
         for at in loop(start, stop, width):
             sums.line(part * count + vector).store(at, literal(0, sums.pointer.dtype, width))

@@ -55,8 +55,8 @@ class CpuSchedule:
     def grid(self, shape: Shape, blocks: BlockSizes) -> Grid:
         return Grid.of(shape, blocks, baked=False, band=1)
 
-    def accumulator(self, block: OutputBlock, dtype: DType) -> _PanelSums:
-        return _PanelSums(self, block, dtype)
+    def accumulator(self, block: OutputBlock, dtype: DType) -> PanelSums:
+        return PanelSums(self, block, dtype)
 
     def stream(self, a: View, b: View, block: OutputBlock) -> Slices:
         # Equal panels: a short last one would cost a whole pass over the sums.
@@ -96,7 +96,7 @@ class PairedCpuSchedule(CpuSchedule):
         return replace(panel, columns=half)
 
 
-class _PanelSums:
+class PanelSums:
     """A block's sums, in private memory. Each panel is summed from zero and then added, which also limits error."""
 
     def __init__(self, schedule: CpuSchedule, block: OutputBlock, dtype: DType) -> None:
