@@ -9,8 +9,8 @@ from anygpu.runtime import discovery
 
 
 def run(function, *arguments, groups=1, group_size=1, device=0):
-    """Returns the arrays as the kernel left them."""
-    opened = discovery.open_device(device)
+    """Returns the arrays as the kernel left them. `device` is an index, or an open device."""
+    opened = discovery.open_device(device) if isinstance(device, int) else device
     by_name = {dtype.name: dtype for dtype in dtypes.ALL}
     blocks = {}
 

@@ -17,11 +17,12 @@ from pathlib import Path
 from anygpu.runtime import cache, children
 from anygpu.runtime.description import KINDS, Description
 from anygpu.runtime.driver_api import Api
+from anygpu.runtime.metal import libraries as metal
 from anygpu.runtime.opencl import libraries as opencl
 from anygpu.runtime.signals import keeping_signal_handlers
 from anygpu.runtime.slang import libraries as vulkan
 
-APIS: dict[str, Api] = {"opencl": opencl, "vulkan": vulkan}
+APIS: dict[str, Api] = {"opencl": opencl, "vulkan": vulkan, "metal": metal}
 _TRIAL_SECONDS = 60
 
 
