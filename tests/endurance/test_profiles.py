@@ -90,7 +90,7 @@ def test_the_runtime_needs_nothing_that_only_linux_has(system, tmp_path):
         from anygpu.runtime import drivers, findings, trial
         findings.directory = lambda: findings.Path({str(tmp_path)!r})
         from anygpu.runtime import discovery
-        assert [verdict.library for verdict in drivers.survey()] == [drivers.opencl.SYSTEM]
+        assert [verdict.library for verdict in drivers.survey() if not verdict.is_spare] == [drivers.opencl.SYSTEM]
         assert discovery.open_device(0).capabilities.private_bytes < 512 << 10
         assert trial._device_problem(discovery.describe(0)) is None
     """

@@ -16,7 +16,7 @@ import anygpu.families
 from anygpu.backend.fallback import FallbackWarning
 from anygpu.families import verdicts
 from anygpu.families.records import FAMILIES
-from anygpu.runtime import compilers, discovery, examiner
+from anygpu.runtime import compilers, discovery, examiner, failures
 from anygpu.runtime.opencl.driver import Driver
 from anygpu.runtime.profiles import PROFILES
 
@@ -130,6 +130,19 @@ def test_a_family_that_fails_whatever_is_tried_leaves_the_device_with_one_warnin
     assert_matches_cpu(USES[family], torch.randn(16, 16), device=device, rtol=1e-4, atol=1e-4)
     assert turned_off(device) == {"fused attention" if family == "attention" else f"all kernels in {family}"}
     assert len(caplog.messages) == 1
+
+
+@pytest.mark.parametrize(("family", "takes_over"), [("loops", True), ("sort", False)])
+def test_the_other_api_takes_over_at_once_only_where_nothing_would_run(new_device, pretend, family, takes_over):
+    descriptions, index = discovery.inventory().descriptions, torch.device(device := new_device()).index
+    real = descriptions[index]
+    faulty = replace(real.capabilities, identity=real.capabilities.identity._replace(profile="faulty"))
+    descriptions[index] = replace(real, capabilities=faulty, reserve=real)
+    pretend(lambda answer, _: answer.family == family and discovery.describe(index) is not real)
+    assert_matches_cpu(USES[family], torch.randn(16, 16), device=device)
+    assert (discovery.describe(index) is real) == takes_over
+    assert turned_off(device) == (set() if takes_over else {"all kernels in sort"})
+    assert failures._noted(faulty.identity, verdicts.kernels_digest()) == [f"all kernels in {family}"]
 
 
 def test_a_compiled_graph_and_strict_mode_heed_the_verdict(new_device, pretend, monkeypatch):

@@ -62,7 +62,7 @@ def test_no_driver_is_a_failure_with_cause_and_remedy(pretend):
     result = invoke("devices", "--json")
     assert result.exit_code == 1
     assert json.loads(result.stdout)["problems"] == ["Skipped the driver x.so"]
-    assert all(part in result.stderr for part in ("no usable OpenCL device", "x.so", "pocl-opencl-icd"))
+    assert all(part in result.stderr for part in ("no usable device", "x.so", "pocl-opencl-icd"))
 
 
 def test_a_bad_setting_is_a_failure_without_a_traceback():

@@ -10,7 +10,12 @@ def device():
 
 
 @pytest.fixture
-def vendors(tmp_path):
+def no_vulkan(tmp_path, monkeypatch):
+    monkeypatch.setenv("VK_DRIVER_FILES", str(tmp_path / "no manifests"))
+
+
+@pytest.fixture
+def vendors(tmp_path, no_vulkan):
     """An empty folder to stand for /etc/OpenCL/vendors."""
     if pocl.embedded_driver() is None:
         pytest.skip("PoCL has no wheel for this system")

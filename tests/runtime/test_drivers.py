@@ -9,11 +9,14 @@ import pytest
 from scripts import answer, run_bare
 from support import run_python
 
+from anygpu.lang.capabilities import Identity
 from anygpu.runtime import discovery, drivers, installations
+from anygpu.runtime.description import Sighting
 from anygpu.runtime.opencl import libraries
 
 SYSTEM_POCL = Path("/etc/OpenCL/vendors/pocl.icd")
 needs_system_pocl = pytest.mark.skipif(not SYSTEM_POCL.exists(), reason="needs Debian's pocl-opencl-icd")
+pytestmark = pytest.mark.usefixtures("no_vulkan")
 
 SURVEY = """
 found = discovery.inventory()
@@ -23,6 +26,10 @@ print(json.dumps({
     "computes": bool(found.descriptions) and computes(discovery.open_device(0)),
 }))
 """
+
+
+def sighted(*kinds):
+    return [Sighting(Identity(), kind) for kind in kinds]
 
 
 def build_library(path, on_load, *options):
@@ -91,7 +98,7 @@ def test_a_driver_that_hangs_is_skipped(tmp_path, monkeypatch):
 def test_a_good_verdict_is_kept_until_the_library_changes(tmp_path, monkeypatch):
     monkeypatch.setenv("ANYGPU_CACHE_DIR", str(tmp_path))
     problems = [None, "broken", None]
-    monkeypatch.setattr(drivers, "_run_trial", lambda *named: drivers.Verdict(*named, problems.pop(0)))
+    monkeypatch.setattr(drivers, "_run_trial", lambda named: drivers.Verdict(*named, problems.pop(0)))
     library = tmp_path / "driver.so"
     library.touch()
     assert [drivers._judge("opencl", str(library)).problem for _ in range(2)] == [None, None]
@@ -100,14 +107,13 @@ def test_a_good_verdict_is_kept_until_the_library_changes(tmp_path, monkeypatch)
 
 
 def test_a_verdict_holds_only_under_the_drivers_settings_that_earned_it(tmp_path, monkeypatch):
-    def trial(*named):
-        return drivers.Verdict(
-            *named, working_kinds=["CPU"] * (named[1] == "embedded" or "RUSTICL_ENABLE" in os.environ)
-        )
+    def trial(named):
+        has_cpu = named[1] == "embedded" or "RUSTICL_ENABLE" in os.environ
+        return drivers.Verdict(*named, working=sighted("CPU") * has_cpu)
 
     monkeypatch.setenv("ANYGPU_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(drivers, "_run_trial", trial)
-    monkeypatch.setattr(drivers, "_clash", lambda _: None)
+    monkeypatch.setattr(drivers, "_clash", lambda *_: None)
     monkeypatch.setattr(libraries, "installed", lambda: ["mesa"])
     monkeypatch.setattr(libraries, "embedded", lambda: "embedded")
     monkeypatch.setenv("RUSTICL_ENABLE", "llvmpipe")
@@ -119,10 +125,10 @@ def test_a_verdict_holds_only_under_the_drivers_settings_that_earned_it(tmp_path
 def test_of_two_drivers_that_clash_the_better_stays_and_a_good_set_is_tried_once(tmp_path, monkeypatch):
     kinds, trials = {"pocl": "CPU", "rocm": "discrete GPU", "embedded": "CPU"}, []
 
-    def trial(api, *names):
-        trials.append(names)
+    def trial(*named):
+        trials.append(names := tuple(name for _, name in named))
         problem = "it crashed" if {"pocl", "rocm"} <= set(names) else None
-        return drivers.Verdict(api, names[-1], problem, working_kinds=[kinds[name] for name in names])
+        return drivers.Verdict(*named[-1], problem, working=sighted(*map(kinds.get, names)))
 
     monkeypatch.setenv("ANYGPU_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(drivers, "_run_trial", trial)
@@ -149,7 +155,7 @@ def test_libraries_that_abort_only_together_never_share_the_process(vendors, tmp
 def test_a_driver_whose_only_device_fails_stays_out_of_the_process(monkeypatch):
     failed = drivers.Verdict("opencl", "old.so", device_problems={"processor": "it cannot run a small kernel"})
     loaded = []
-    monkeypatch.setattr(drivers, "survey", lambda: [failed, drivers.Verdict("opencl", "new.so", working_kinds=["CPU"])])
+    monkeypatch.setattr(drivers, "survey", lambda *_, **__: [failed, drivers.Verdict("opencl", "new.so")])
     monkeypatch.setattr(libraries, "describe", lambda chosen: loaded.extend(chosen) or [])
     assert discovery._survey().problems == ["Skipped the device processor of old.so: it cannot run a small kernel"]
     assert loaded == ["new.so"]
@@ -176,7 +182,7 @@ def test_with_no_driver_pytorch_raises_and_names_the_remedy(vendors):
     """
     process = run_python(script, OCL_ICD_VENDORS=str(vendors))
     assert process.returncode == 0, process.stderr
-    assert "no usable OpenCL device" in process.stdout
+    assert "no usable device" in process.stdout
     assert "pocl-opencl-icd" in process.stdout
 
 

@@ -185,7 +185,9 @@ def test_hopper_gets_tensor_copies_only_from_drivers_that_encode_their_maps(vers
 def discover(monkeypatch):
     def found(*devices, setting="", broken=()):
         problems = {properties.describe(device).title: "it fails" for device in broken}
-        monkeypatch.setattr(drivers, "survey", lambda: [drivers.Verdict("opencl", "system", None, problems, ["CPU"])])
+        monkeypatch.setattr(
+            drivers, "survey", lambda *_, **__: [drivers.Verdict("opencl", "system", None, problems, ["CPU"])]
+        )
         monkeypatch.setattr(drivers, "describe", lambda _: [*map(properties.describe, devices)])
         monkeypatch.setenv("ANYGPU_DEVICES", setting)
         monkeypatch.setattr(discovery, "_inventory", None)

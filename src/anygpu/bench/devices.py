@@ -52,13 +52,13 @@ class Device:
         found = self.module.get_device_properties(self.device)
         facts |= {"name": found.name, "memory_bytes": found.total_memory}
         if kind == "anygpu":
-            return facts | self._opencl_facts()
+            return facts | self._anygpu_facts()
         if kind == "cuda":
             return facts | {"driver": _cuda_driver(), "shares_memory": bool(found.is_integrated)}
         # Intel's properties do not say whether the memory is the host's, and it is safer to assume so.
         return facts | {"driver": getattr(found, "driver_version", ""), "shares_memory": True}
 
-    def _opencl_facts(self) -> dict[str, Any]:
+    def _anygpu_facts(self) -> dict[str, Any]:
         from anygpu.runtime import discovery
         from anygpu.tuning import results
 

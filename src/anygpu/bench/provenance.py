@@ -17,7 +17,7 @@ from anygpu.bench import footing
 from anygpu.bench.results import Host, Prices, Settings
 from anygpu.bench.workloads import Workload
 
-_PACKAGES = "torch", "transformers", "monai", "pyopencl", "triton", "zeus"
+_PACKAGES = "torch", "transformers", "monai", "pyopencl", "slangpy", "triton", "zeus"
 _VARIABLES = """ANYGPU_DEVICES MKL_NUM_THREADS NVIDIA_TF32_OVERRIDE OMP_NUM_THREADS ONEDNN_DEFAULT_FPMATH_MODE
     POCL_MAX_PTHREAD_COUNT PYTORCH_ALLOC_CONF PYTORCH_CUDA_ALLOC_CONF PYTORCH_ENABLE_MPS_FALLBACK PYTORCH_MPS_FAST_MATH
     TORCH_ALLOW_TF32_CUBLAS_OVERRIDE XLA_DOWNCAST_BF16 XLA_USE_BF16""".split()  # noqa: SIM905

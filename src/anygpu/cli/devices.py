@@ -13,8 +13,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from anygpu.runtime import discovery, findings
-from anygpu.runtime.description import Description
+from anygpu.runtime import discovery, failures, findings
+from anygpu.runtime.description import API_TITLES, Description
+from anygpu.runtime.drivers import Retry
 from anygpu.runtime.errors import NoDeviceError
 
 
@@ -24,6 +25,7 @@ def _record(index: int, description: Description) -> dict[str, Any]:
         "name": description.name,
         "kind": description.kind,
         "vendor": description.vendor,
+        "api": description.api,
         "platform": description.platform,
         "driver": description.driver,
         "embedded": description.embedded,
@@ -50,11 +52,12 @@ def _table(descriptions: list[Description]) -> Table:
     table = Table(box=box.SIMPLE_HEAD, leading=1, show_edge=False)
     table.add_column("Device", no_wrap=True)
     table.add_column("Name and driver", overflow="fold")
-    table.add_column("Kind")
+    table.add_column("Kind and API")
     table.add_column("Offers", no_wrap=True)
     for index, description in enumerate(descriptions):
         driver = f"{description.platform} {description.driver}" + (" (embedded)" if description.embedded else "")
-        kind = description.kind + (f"\n@{description.profile}" if description.profile else "")
+        kind = f"{description.kind}\n{API_TITLES[description.api]}"
+        kind += f"\n@{description.profile}" if description.profile else ""
         cells = f"anygpu:{index}", f"{description.name}\n{driver}", kind, "\n".join(_abilities(description))
         # Drivers put square brackets in names, which rich would read as markup.
         table.add_row(*map(Text, cells))
@@ -64,10 +67,11 @@ def _table(descriptions: list[Description]) -> Table:
 def _notes(descriptions: list[Description], duplicates: list[Description]) -> list[str]:
     if setting := os.environ.get("ANYGPU_DEVICES"):
         return [f"These are the devices that ANYGPU_DEVICES={setting} selects; unset it to see all."]
-    notes = [
-        f"{each.title} is one of these under another driver. ANYGPU_DEVICES={position} selects it."
-        for position, each in enumerate(duplicates, len(descriptions))
-    ]
+    notes = []
+    for position, each in enumerate(duplicates, len(descriptions)):
+        failed = failures.described(each.capabilities.identity)
+        note = f"{each.title} is one of these under another driver. ANYGPU_DEVICES={position} selects it"
+        notes.append(f"{note}, but {failed}." if failed else f"{note}.")
     if descriptions[0].kind == "CPU":
         notes += [discovery.cpu_notice(descriptions[0]), discovery.GPU_ADVICE]
     return notes
@@ -84,8 +88,8 @@ def devices(as_json: Annotated[bool, typer.Option("--json", help="Print JSON in 
     """List the devices that anygpu can use, best first."""
     problems: list[str] = []
     try:
-        found = discovery.inventory()
-        problems = found.problems
+        found = discovery.inventory(Retry.SPARE_TOO)
+        problems = found.all_problems
         discovery.describe(0)
     except NoDeviceError as error:
         _fail(error, as_json, problems)

@@ -50,7 +50,7 @@ def doctor(
     except OSError as error:
         troubles += [f"Cannot write in {findings.directory()} ({error.strerror}), so NOTHING IS TURNED OFF."]
     try:
-        files.write(path, report.markdown(description, diagnosis, discovery.inventory().problems))
+        files.write(path, report.markdown(description, diagnosis, discovery.inventory().all_problems))
         typer.echo(f"The report is in {path}")
     except errors.BadInput as error:
         troubles += [str(error)]

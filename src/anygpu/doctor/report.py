@@ -36,6 +36,7 @@ def verdict(diagnosis: Diagnosis) -> str:
 def _facts(description: Description) -> dict[str, object]:
     limits = dataclasses.asdict(description.capabilities)
     del limits["identity"], limits["turned_off"], limits["needs_self_test"], limits["card"]
+    compiler = "pyopencl" if description.api == "opencl" else "slangpy"
     return {
         "device": f"{description.name} ({description.kind}, {description.vendor})",
         "driver": f"{description.platform} {description.driver}",
@@ -44,7 +45,7 @@ def _facts(description: Description) -> dict[str, object]:
         "system": f"{platform.system()} {platform.release().partition('-')[0]} {platform.machine()}",
         "anygpu": anygpu.__version__,
         "python": platform.python_version(),
-        **{package: metadata.version(package) for package in ("torch", "pyopencl", "numpy")},
+        **{package: metadata.version(package) for package in ("torch", compiler, "numpy")},
         **limits,
         "instructions": " ".join(sorted(description.capabilities.instructions)) or "none",
     }

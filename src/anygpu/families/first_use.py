@@ -21,7 +21,7 @@ from anygpu.families.verdicts import Prover, Verdict
 from anygpu.lang.capabilities import Capabilities
 from anygpu.lang.ir import KernelError
 from anygpu.lang.kernel import KernelCall
-from anygpu.runtime import findings, watchdog
+from anygpu.runtime import failures, findings, watchdog
 from anygpu.runtime.device import Device
 from anygpu.runtime.errors import Unsuitable
 from anygpu.runtime.examiner import Unable
@@ -52,6 +52,7 @@ def _enforce(device: Device, name: str, answer: KnownAnswer, verdict: Verdict) -
     is_barred = verdicts.last_resort(answer) in verdict.remedy - {findings.FUSED_ATTENTION}
     cost = "some operators run on the CPU, which is slow" if is_barred else verdicts.SLOWER
     verdicts.warn(capabilities.identity.chip, {name: verdict}, cost)
+    failures.note(capabilities.identity, verdict.remedy, verdicts.kernels_digest())
 
 
 def _conditions(device: Device, answer: KnownAnswer) -> Capabilities:
@@ -97,6 +98,12 @@ def settle(device: Device, answers: Mapping[str, KnownAnswer], *, waits: bool = 
                     _enforce(device, name, answer, verdict)
             proofs.settled.add(name)
     return True
+
+
+def can_compute(device: Device) -> bool:
+    """Proves now what every kernel needs, which otherwise waits for the first."""
+    settle(device, {})
+    return not safeguards.is_barred(safeguards.LOOPS, device.capabilities.turned_off)
 
 
 def may_bar_copies(device: Device) -> bool:

@@ -9,11 +9,12 @@ from anygpu.compiler.scheduling import Scheduled
 from anygpu.families.items import each_item
 from anygpu.lang.ir import Safeguard
 from anygpu.lang.kernel import KernelCall
+from anygpu.runtime import failures
 from anygpu.runtime.device import Device
 from anygpu.runtime.launch import BoundCalls
 
 #: The family of every kernel that belongs to no other. What is turned off for it is off for all.
-LOOPS = "loops"
+LOOPS = failures.LOOPS
 #: Every schedule can keep to a workgroup of this size.
 SMALL_GROUP = 64
 CUDA_C = "cuda_c"
@@ -34,7 +35,7 @@ def large_groups(family: str) -> str:
 
 
 def everything(family: str) -> str:
-    return f"all kernels in {family}"
+    return failures.ALL_KERNELS_IN + family
 
 
 def ladder(family: str, *, on_gpu: bool) -> tuple[str, ...]:

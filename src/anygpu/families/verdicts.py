@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import functools
-import hashlib
 import json
 import logging
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple, NoReturn, cast
 
 from anygpu.families import safeguards
@@ -18,13 +16,14 @@ from anygpu.families.trial import KnownAnswer
 from anygpu.lang.capabilities import Capabilities
 from anygpu.lang.ir import KernelError
 from anygpu.lang.kernel import KernelCall
-from anygpu.runtime import cache, compilers, findings
+from anygpu.runtime import cache, compilers, failures, findings
 from anygpu.runtime.allocator import Allocator
 from anygpu.runtime.description import Description
 from anygpu.runtime.device import Device
 from anygpu.runtime.examiner import CannotStart, Fault
+from anygpu.runtime.failures import kernels_digest
 
-_CACHE = "self-tests"
+_CACHE = failures.CACHE
 #: For one known answer, whose kernels may all have to be compiled.
 PATIENCE_SECONDS = 300
 SLOWER = "take a slower path"
@@ -37,14 +36,6 @@ class Verdict(NamedTuple):
     fault: str = ""
     #: What must be turned off because of it.
     remedy: frozenset[str] = frozenset()
-
-
-@functools.cache
-def kernels_digest() -> str:
-    """A verdict holds for the code that earned it."""
-    package = Path(__file__).parents[1]
-    files = sorted(file for folder in ("lang", "compiler", "families") for file in (package / folder).rglob("*.py"))
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
 def paths_of(answer: KnownAnswer, capabilities: Capabilities) -> tuple[str, ...]:

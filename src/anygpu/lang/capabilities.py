@@ -13,6 +13,12 @@ class Identity(NamedTuple):
     driver: str = ""
     profile: str = ""
 
+    @property
+    def api(self) -> str:
+        """The name of a driver starts with that of its API, except for OpenCL."""
+        word = self.driver.partition(" ")[0]
+        return word.lower() if word in ("Vulkan", "Metal") else "opencl"
+
 
 @dataclass(frozen=True)
 class Capabilities:

@@ -17,6 +17,10 @@ class NoDeviceError(RuntimeError):
     """No usable device was found, or none matches the request."""
 
 
+class Unsupported(OSError):
+    """A driver or a device needs a package or a feature that is missing. The text says what, and calls it "it"."""
+
+
 class ForkError(RuntimeError):
     """A forked child uses a device. It has the drivers without their threads, so any call would hang."""
 

@@ -12,13 +12,14 @@ from dataclasses import replace
 from anygpu.lang.capabilities import Capabilities
 from anygpu.runtime import discovery
 from anygpu.runtime.device import Device
+from anygpu.runtime.drivers import Retry
 from anygpu.runtime.errors import OutOfDeviceMemory
 from anygpu.runtime.examiner import ANSWER_MARK, Fault
 
 
 def open_identified(capabilities: Capabilities) -> Device:
     """Opens the chip and driver that the capabilities name, and of equal cards the same one if it is found."""
-    wanted, found = capabilities.identity._replace(profile=""), discovery.inventory()
+    wanted, found = capabilities.identity._replace(profile=""), discovery.inventory(Retry.NONE)
     every = *found.descriptions, *found.duplicates
     for description in sorted(every, key=lambda each: each.capabilities.card != capabilities.card):
         if description.capabilities.identity._replace(profile="") == wanted:

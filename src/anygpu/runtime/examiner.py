@@ -65,8 +65,7 @@ class Examiner:
         """`command` starts another child than the usual one, with `settings` in its environment."""
         self._capabilities = replace(capabilities, needs_self_test=False)
         self._command = command or children.command(CHILD)
-        every_device = "vulkan" if capabilities.identity.driver.startswith("Vulkan") else ""
-        self._settings = settings if command else {"ANYGPU_DEVICES": every_device}
+        self._settings = {"ANYGPU_DEVICES": capabilities.identity.api} | settings
         self._child: subprocess.Popen[bytes] | None = None
 
     def ask(self, question: Callable[[Device], object], seconds: float) -> Any:

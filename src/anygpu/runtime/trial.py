@@ -1,8 +1,10 @@
-"""The child process that tries drivers: `python -m anygpu.runtime.trial REPORT API LIBRARY...`."""
+"""The child process that tries drivers: `python -m anygpu.runtime.trial REPORT LIBRARIES`.
+
+The libraries are a list in JSON, each entry an API and a library.
+"""
 
 from __future__ import annotations
 
-import dataclasses
 import json
 import sys
 from pathlib import Path
@@ -18,6 +20,7 @@ from anygpu.lang.values import Value
 from anygpu.runtime import drivers
 from anygpu.runtime.description import Description
 from anygpu.runtime.device import Device
+from anygpu.runtime.errors import Unsupported
 
 
 def _trial(output: Pointer, factor: Value) -> None:
@@ -31,26 +34,31 @@ def _device_problem(description: Description) -> str | None:
         block = device.allocator.allocate(result.nbytes)
         device.run(KernelCall(_trial, (Buffer(block, int32), Parameter(7)), groups=4, group_size=1))
         device.read(block, 0, result)
+    except Unsupported as lack:
+        return str(lack)
     except Exception as error:
         return f"it cannot run a small kernel; update its driver ({str(error).strip()[:300]})"
     return None if result.tolist() == [0, 7, 14, 21] else "it computes a small kernel wrongly; update its driver"
 
 
-def _judge(api: str, *libraries: str) -> drivers.Verdict:
-    verdict = drivers.Verdict(api, libraries[-1])
+def _judge(libraries: list[tuple[str, str]]) -> drivers.Verdict:
+    verdict = drivers.Verdict(*libraries[-1])
     try:
-        for library in libraries:
+        for api, library in libraries:
             drivers.APIS[api].load(library)
+    except Unsupported as lack:
+        verdict.problem = str(lack)
+        return verdict
     except OSError as error:
         verdict.problem = f"it cannot be loaded ({error}); reinstall or remove it"
         return verdict
-    for description in drivers.describe([drivers.Verdict(api, library) for library in libraries]):
+    for description in drivers.describe([drivers.Verdict(*each) for each in libraries]):
         if problem := _device_problem(description):
             verdict.device_problems[description.title] = problem
         else:
-            verdict.working_kinds.append(description.kind)
+            verdict.working.append(description.sighting)
     return verdict
 
 
 if __name__ == "__main__":
-    Path(sys.argv[1]).write_bytes(json.dumps(dataclasses.asdict(_judge(*sys.argv[2:]))).encode())
+    Path(sys.argv[1]).write_bytes(_judge(json.loads(sys.argv[2])).encoded())

@@ -59,9 +59,9 @@ def path(identity: Identity) -> Path:
 def _read(file: Path, identity: Identity, *, any_driver: bool = False) -> Results:
     try:
         content = json.loads(file.read_bytes())
-        measured_on = Identity(
-            content["chip"], identity.driver if any_driver else content["driver"], content["profile"]
-        )
+        measured_on = Identity(content["chip"], content["driver"], content["profile"])
+        if any_driver and measured_on.api == identity.api:
+            measured_on = measured_on._replace(driver=identity.driver)
         if content["version"] != VERSION or measured_on != identity:
             return {}
         tables = {name: table for name, table in content.items() if name not in ("version", *Identity._fields)}

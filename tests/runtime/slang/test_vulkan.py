@@ -11,7 +11,7 @@ from anygpu.lang.dtypes import int32
 from anygpu.lang.kernel import KernelCall
 from anygpu.runtime.device import Device
 from anygpu.runtime.driver_api import Effort
-from anygpu.runtime.errors import BuildError, DeviceLostError, OutOfDeviceMemory
+from anygpu.runtime.errors import BuildError, DeviceLostError, OutOfDeviceMemory, Unsupported
 from anygpu.runtime.slang import vulkan as api
 
 
@@ -130,7 +130,7 @@ def test_a_lost_device_says_so_from_then_on(description, monkeypatch, function):
 
 def test_a_missing_feature_is_named(description, monkeypatch):
     monkeypatch.setattr(description.handle, "features", description.handle.features - {"shaderInt64"})
-    with pytest.raises(RuntimeError, match=r"needs Vulkan 1\.2 with shaderInt64"):
+    with pytest.raises(Unsupported, match=r"needs Vulkan 1\.2 with shaderInt64"):
         Device(description)
 
 

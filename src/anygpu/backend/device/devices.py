@@ -10,6 +10,7 @@ import torch
 from anygpu.backend.deferring import queue
 from anygpu.backend.library import NAME
 from anygpu.backend.patches import registry
+from anygpu.families import first_use
 from anygpu.runtime import discovery
 from anygpu.runtime.device import Device
 
@@ -46,7 +47,7 @@ def index_of(device: DeviceLike) -> int:
 
 def opened(device: DeviceLike) -> Device:
     """Opens the device if need be. Every tensor's memory comes from here, so none precedes the first use's patches."""
-    found = discovery.open_device(index_of(device))
+    found = discovery.open_device(index_of(device), first_use.can_compute)
     registry.reach(registry.FIRST_USE)
     return found
 

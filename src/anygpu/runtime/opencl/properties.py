@@ -10,7 +10,7 @@ from pathlib import Path
 import pyopencl as cl
 
 from anygpu.lang.capabilities import Capabilities, Identity
-from anygpu.runtime.description import Description, Kind
+from anygpu.runtime.description import AMD, INTEL, Description, Kind
 from anygpu.runtime.instructions import (
     amd_instructions,
     has_bfloat16_dots,
@@ -24,7 +24,6 @@ from anygpu.runtime.instructions import (
 from anygpu.runtime.opencl import intel, pocl
 from anygpu.runtime.opencl.driver import Driver
 
-_INTEL, _AMD = 0x8086, 0x1002
 _ON_MESAS_FRONT_END = "OpenCLOn12", "rusticl"
 _GENERIC_PLATFORMS = *_ON_MESAS_FRONT_END, "Clover", "clvk"
 #: Apple's OpenCL runs on Metal, which binds 31 buffers. A kernel's struct of numbers takes one.
@@ -32,6 +31,7 @@ _APPLE_BUFFERS = 30
 _INTEL_EXTENSION = "cl_intel_subgroup_matrix_multiply_accumulate"
 _INTEL_SUBGROUP_SIZES, _INTEL_FEATURES = 0x4108, 0x4256
 _INTEL_FEATURE_DPAS = 2
+_UUID = 0x106A
 
 
 def _kind(device: cl.Device) -> Kind:
@@ -88,10 +88,10 @@ def _host_bytes() -> int:
 def _memory_bytes(device: cl.Device, kind: Kind) -> int:
     """The allocator's budget. For an integrated GPU on Linux, two drivers report a figure that makes a poor one."""
     if kind == "integrated GPU" and sys.platform == "linux":
-        if device.vendor_id == _INTEL:
+        if device.vendor_id == INTEL:
             # Nearly all of the host's memory, so the system would kill the process before an allocation failed.
             return min(device.global_mem_size, _host_bytes() * 3 // 4)
-        if device.vendor_id == _AMD and device.platform.name == "rusticl":
+        if device.vendor_id == AMD and device.platform.name == "rusticl":
             # Only what the firmware sets aside. By default, Linux lends the GPU half of the host's memory too.
             return max(device.global_mem_size, _host_bytes() // 2)
     return device.global_mem_size
@@ -128,7 +128,7 @@ def _capabilities(device: cl.Device, kind: Kind) -> Capabilities:
         parallel_groups=kind != "CPU",
         vector_bytes=min(64, max(16, 4 * device.native_vector_width_float)),
         bfloat16_dots=_uses_bfloat16_dots(device, kind),
-        few_registers=kind != "CPU" and (device.vendor_id == _INTEL or is_apples or "Mali" in chip or "Adreno" in chip),
+        few_registers=kind != "CPU" and (device.vendor_id == INTEL or is_apples or "Mali" in chip or "Adreno" in chip),
         # Some Mali drivers allow less along one dimension than in all.
         group_size=min(device.max_work_group_size, device.max_work_item_sizes[0]),
         local_bytes=local_bytes,
@@ -153,6 +153,11 @@ def _capabilities(device: cl.Device, kind: Kind) -> Capabilities:
     )
 
 
+def _uuid(device: cl.Device) -> str:
+    words = query_words(device, _UUID) if "cl_khr_device_uuid" in device.extensions else []
+    return b"".join(word.to_bytes(8, sys.byteorder) for word in words).hex()
+
+
 def describe(device: cl.Device) -> Description:
     kind = _kind(device)
     return Description(
@@ -167,4 +172,5 @@ def describe(device: cl.Device) -> Description:
         capabilities=_capabilities(device, kind),
         vendor_id=device.vendor_id,
         is_generic=device.platform.name.strip() in _GENERIC_PLATFORMS,
+        uuid=_uuid(device),
     )

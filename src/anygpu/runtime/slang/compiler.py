@@ -12,7 +12,7 @@ from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from pathlib import Path
 from typing import Literal
 
-from anygpu.runtime.errors import BuildError
+from anygpu.runtime.errors import BuildError, Unsupported
 
 type Target = Literal["spirv", "metal"]
 
@@ -25,14 +25,18 @@ _lock = threading.Lock()
 
 
 def path() -> Path:
-    """Raises OSError if slangpy is missing."""
+    """Raises Unsupported if slangpy is missing."""
     package = importlib.util.find_spec("slangpy")
     for library in Path(package.origin).parent.glob("*slang-compiler*") if package and package.origin else ():
         return library
-    raise OSError("its kernels need the compiler in slangpy 0.43 or later; run `pip install slangpy`")
+    raise Unsupported(
+        'it needs the package slangpy. Run `pip install "slangpy>=0.43"`, which has builds for Python 3.14 on '
+        "Windows, macOS 26 and Linux with glibc 2.34"
+    )
 
 
 def version() -> str:
+    path()
     return importlib.metadata.version("slangpy")
 
 

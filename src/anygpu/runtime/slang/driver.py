@@ -8,6 +8,7 @@ from anygpu.lang.dialects.printer import Printer
 from anygpu.lang.dialects.slang import Slang
 from anygpu.runtime.description import Description
 from anygpu.runtime.driver_api import Effort
+from anygpu.runtime.errors import Unsupported
 from anygpu.runtime.slang import binaries, compiler, spirv, vulkan
 from anygpu.runtime.slang.batches import Batch, Timeline
 from anygpu.runtime.slang.binaries import Program
@@ -27,7 +28,7 @@ class Driver:
     def __init__(self, description: Description) -> None:
         chip = description.handle
         if chip.missing_features:
-            raise RuntimeError(f"anygpu needs Vulkan 1.2 with {', '.join(chip.missing_features)}")
+            raise Unsupported(f"it needs Vulkan 1.2 with {', '.join(chip.missing_features)}; update its driver")
         self._context = Context(chip)
         self._timeline, self._modes = Timeline(self._context), chip.float_modes()
         self.target = f"SPIR-V by slangpy {compiler.version()}"

@@ -15,11 +15,14 @@ import platformdirs
 
 from anygpu.runtime import installations
 from anygpu.runtime.description import Description
+from anygpu.runtime.errors import Unsupported
 from anygpu.runtime.slang import compiler, properties, vulkan
 from anygpu.runtime.slang.chip import Chip
 
 #: Stands for the system's own loader on Windows, where drivers cannot be listed one by one.
 SYSTEM = "the system's Vulkan"
+#: It comes with the display driver.
+_WINDOWS_LOADER = os.path.expandvars(r"$SYSTEMROOT\System32\vulkan-1.dll")
 _ONLY_THESE = "VK_DRIVER_FILES", "VK_ICD_FILENAMES"
 #: How the variables begin that decide which devices a driver offers, or whether they work.
 _DRIVER_SETTINGS = "VK_", "MESA_", "GALLIUM_", "LP_", "RADV_", "ANV_", "NVK_", "DRI_PRIME", "LD_LIBRARY_PATH"
@@ -28,7 +31,7 @@ _DRIVER_SETTINGS = "VK_", "MESA_", "GALLIUM_", "LP_", "RADV_", "ANV_", "NVK_", "
 def installed() -> list[str]:
     """The manifests that the loader would read, less those of 32-bit drivers."""
     if sys.platform != "linux":
-        return [SYSTEM] if sys.platform == "win32" else []
+        return [SYSTEM] if sys.platform == "win32" and os.path.exists(_WINDOWS_LOADER) else []
     if chosen := next(filter(None, map(os.environ.get, _ONLY_THESE)), None):
         places = chosen.split(os.pathsep)
     else:
@@ -61,8 +64,11 @@ def fingerprint(library: str) -> str:
 
 
 def load(library: str) -> None:
-    compiler.path()
-    vulkan.loader()
+    try:
+        vulkan.loader()
+    except (OSError, AttributeError) as error:
+        remedy = "install or update it: Debian's libvulkan1, or on Windows the display driver"
+        raise Unsupported(f"it needs the loader of Vulkan 1.2 ({error}); {remedy}") from None
     if library != SYSTEM:
         ctypes.CDLL(_library_of(library))
 

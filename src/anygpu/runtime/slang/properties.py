@@ -12,6 +12,8 @@ from anygpu.runtime.slang.driver import Driver
 
 _KINDS: dict[int, Kind] = {1: "integrated GPU", 2: "discrete GPU", 4: "CPU"}
 _VENDORS = {0x1002: "AMD", 0x10DE: "NVIDIA", 0x8086: "Intel", 0x13B5: "Arm", 0x5143: "Qualcomm", 0x10005: "Mesa"}
+#: By their IDs, those that give way to another for the same chip: AMDVLK, and Mesa's layer over Direct3D.
+_YIELDING_DRIVERS = 2, 23
 #: Vulkan has no general way to count a chip's compute units. This many is a small GPU's.
 _GUESSED_UNITS = 16
 
@@ -49,4 +51,9 @@ def describe(chip: Chip) -> Description:
         needs_self_test=True,
         identity=Identity(name, f"{platform} {driver}"),
     )
-    return Description(Driver, chip, name, kind, vendor, platform, driver, False, capabilities, vendor_id=core.vendorID)
+    return Description(
+        *(Driver, chip, name, kind, vendor, platform, driver, False, capabilities),
+        vendor_id=core.vendorID,
+        is_generic=chip.since_1_2.driverID in _YIELDING_DRIVERS,
+        uuid=bytes(chip.since_1_1.deviceUUID).hex(),
+    )

@@ -115,7 +115,9 @@ PhysicalDeviceProperties = _structure(
     limits=PhysicalDeviceLimits,
 )
 PhysicalDeviceProperties2 = _structure(1000059001, "properties:core", core=PhysicalDeviceProperties)
-PhysicalDeviceVulkan11Properties = _structure(50, "maxMemoryAllocationSize:wide@104")
+PhysicalDeviceVulkan11Properties = _structure(
+    50, "deviceUUID:uuid maxMemoryAllocationSize:wide@104", uuid=ctypes.c_uint8 * 16
+)
 PhysicalDeviceVulkan12Properties = _structure(
     52,
     "driverID driverName:text driverInfo:text "
