@@ -172,5 +172,5 @@ def describe(device: cl.Device) -> Description:
         capabilities=_capabilities(device, kind),
         vendor_id=device.vendor_id,
         is_generic=device.platform.name.strip() in _GENERIC_PLATFORMS,
-        uuid=_uuid(device),
+        uuid=_uuid(device) if kind != "CPU" else "",
     )
