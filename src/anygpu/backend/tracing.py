@@ -66,6 +66,14 @@ def _has_complex(values: Any) -> bool:
     )
 
 
+def _float8_among(values: Any) -> torch.dtype | None:
+    for value in values:
+        dtype = _float8_among(value) if isinstance(value, list | tuple) else getattr(value, "dtype", value)
+        if isinstance(dtype, torch.dtype) and dtype in table.FLOAT8_DTYPES:
+            return dtype
+    return None
+
+
 def _parts(tensor: torch.Tensor) -> Complex[torch.Tensor]:
     if tensor.dtype not in COMPLEX_DTYPES:
         raise Unsupported(f"with {tensor.dtype}")
@@ -305,6 +313,8 @@ class Tracer(dispatcher.DispatchMode):
 
     def _lower(self, op: Operator, lowering: Lowering, args: Any, kwargs: Any) -> Any:
         result = self._meta_result(op, lowering, args, kwargs)
+        if (narrow := _float8_among((*args, *kwargs.values()))) and not table.takes_float8(op):
+            raise Unsupported(f"with {narrow}")
 
         def lower_argument(value: torch.Tensor | LateFloat) -> Node | Late:
             return value.late if isinstance(value, LateFloat) else self.read(value)

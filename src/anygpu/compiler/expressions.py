@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from anygpu.compiler.index import Affine, Term, Var
+from anygpu.lang import float8
 from anygpu.lang.arguments import Late
-from anygpu.lang.dtypes import DType, Number, bool_, float32, float64, int32, int64
+from anygpu.lang.dtypes import DType, Float8, Number, bool_, float32, float64, int32, int64
 from anygpu.lang.values import Value, where
 from anygpu.lang.view import is_below
 
@@ -137,6 +138,8 @@ class Cast:
     dtype: DType
 
     def __call__(self, value: Value) -> Value:
+        if isinstance(self.dtype, Float8):
+            return float8.decode(float8.encode(value.to(float32), self.dtype), self.dtype)
         if value.dtype.is_float and self.dtype.kind in ("signed", "unsigned") and self.dtype.size < 4:
             # As on the CPU, where narrow integers wrap around instead of being undefined.
             value = value.to(int64)

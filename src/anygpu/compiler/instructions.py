@@ -15,7 +15,7 @@ from anygpu.compiler.expressions import Place, Storage
 from anygpu.compiler.index import Affine, Term, Var
 from anygpu.compiler.steps import Store
 from anygpu.lang.arguments import FAULT, Buffer, Parameter, stride_argument
-from anygpu.lang.dtypes import DType, int32, int64, uint16
+from anygpu.lang.dtypes import DType, int32, int64
 from anygpu.lang.formulas import gcd
 from anygpu.lang.memory import Pointer
 from anygpu.lang.values import Int
@@ -164,13 +164,13 @@ class Flattener:
         self._stored[place] = value
         if kept:
             last = self._instructions[value]
-            if last.dtype.is_half and last.detail == ex.Cast(last.dtype):
+            if last.dtype.is_narrow and last.detail == ex.Cast(last.dtype):
                 source = last.operands[0]
                 # The store itself rounds.
                 value = source if self._instructions[source].dtype.computed_as is last.dtype.computed_as else value
-            elif last.dtype.is_half and last.dtype is place.dtype and self._is_in_memory(last):
+            elif last.dtype.is_narrow and last.dtype is place.dtype and self._is_in_memory(last):
                 # A copy moves bits: on the way through float32, a NaN would lose its own.
-                place, value = place._replace(dtype=uint16), self._as_bits(last)
+                place, value = place._replace(dtype=last.dtype.bits), self._as_bits(last)
             self._writes.append((place, value, known[store.mask] if store.mask else None))
         return [number for expr, number in known.items() if isinstance(expr, ex.Reduce)]
 
@@ -179,7 +179,7 @@ class Flattener:
 
     def _as_bits(self, load: Instruction) -> int:
         place, mask = load.detail
-        bits = load._replace(dtype=uint16, detail=(place._replace(dtype=uint16), mask))
+        bits = load._replace(dtype=load.dtype.bits, detail=(place._replace(dtype=load.dtype.bits), mask))
         return self._number(bits, bits)
 
     def loads_from(self, storages: Container[Storage]) -> tuple[int, ...]:

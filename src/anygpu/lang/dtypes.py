@@ -1,4 +1,4 @@
-"""Element types. float16 and bfloat16 exist only in memory: kernels compute on them as float32."""
+"""Element types. float16, bfloat16 and float8 exist only in memory: kernels compute on them as float32."""
 
 from __future__ import annotations
 
@@ -33,8 +33,13 @@ class DType:
         return self.is_float and self.size == 2
 
     @cached_property
+    def is_narrow(self) -> bool:
+        """Whether it is a float that exists only in memory."""
+        return self.is_float and self.size < 4
+
+    @cached_property
     def computed_as(self) -> DType:
-        return float32 if self.is_half or self in (tfloat32, float32_pieces) else self
+        return float32 if self.is_narrow or self in (tfloat32, float32_pieces) else self
 
     @cached_property
     def bits(self) -> DType:
@@ -64,6 +69,14 @@ class DType:
         return (int(number) - self.lowest) % (1 << 8 * self.size) + self.lowest
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class Float8(DType):
+    fraction_bits: int
+    bias: int
+    #: The code, without its sign, for a number that is too large: the largest one, infinity or NaN.
+    overflow: int
+
+
 bool_ = DType("bool", "bool", 1)
 int8 = DType("int8", "signed", 1)
 int16 = DType("int16", "signed", 2)
@@ -77,9 +90,18 @@ float16 = DType("float16", "float", 2)
 bfloat16 = DType("bfloat16", "float", 2)
 float32 = DType("float32", "float", 4)
 float64 = DType("float64", "float", 8)
+float8_e4m3fn = Float8("float8_e4m3fn", "float", 1, fraction_bits=3, bias=7, overflow=0x7E)
+float8_e5m2 = Float8("float8_e5m2", "float", 1, fraction_bits=2, bias=15, overflow=0x7C)
+#: These two have one zero, and NaN in the place of the other.
+float8_e4m3fnuz = Float8("float8_e4m3fnuz", "float", 1, fraction_bits=3, bias=8, overflow=0x80)
+float8_e5m2fnuz = Float8("float8_e5m2fnuz", "float", 1, fraction_bits=2, bias=16, overflow=0x80)
+#: Powers of two, without a sign.
+float8_e8m0fnu = Float8("float8_e8m0fnu", "float", 1, fraction_bits=0, bias=127, overflow=0xFF)
 #: float32 whose products may keep only 11 bits of each operand. It asks for a schedule; no memory has this type.
 tfloat32 = DType("tfloat32", "float", 4)
 #: float32 that is multiplied in two pieces. It too only names schedules.
 float32_pieces = DType("float32_pieces", "float", 4)
 
 ALL = (bool_, int8, int16, int32, int64, uint8, uint16, uint32, uint64, float16, bfloat16, float32, float64)
+#: Only generated loops take these.
+FLOAT8 = (float8_e4m3fn, float8_e5m2, float8_e4m3fnuz, float8_e5m2fnuz, float8_e8m0fnu)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from anygpu.lang import intrinsics, ir
+from anygpu.lang import float8, intrinsics, ir
 from anygpu.lang.control import loop, otherwise, when
-from anygpu.lang.dtypes import DType, bool_, uint8, uint16, uint32
+from anygpu.lang.dtypes import DType, Float8, bool_, uint32
 from anygpu.lang.values import (
     Int,
     Operand,
@@ -52,18 +52,22 @@ class Pointer(ir.Symbol):
 
     @property
     def _stored_as(self) -> DType:
-        return uint16 if self.dtype.is_half else uint8 if self.dtype is bool_ else self.dtype
+        return self.dtype.bits if self.dtype.is_narrow or self.dtype is bool_ else self.dtype
 
     def _moved_as(self, width: int, aligned: bool) -> DType:
         # NVIDIA's compiler splits vectors of narrow elements into several accesses; words stay whole.
         return uint32 if aligned and self.dtype.size < 4 <= self.dtype.size * width else self._stored_as
 
     def _decode(self, stored: Value) -> Value:
+        if isinstance(self.dtype, Float8):
+            return float8.decode(stored, self.dtype)
         return decode_half(stored, self.dtype) if self.dtype.is_half else stored.to(self.dtype)
 
     def _encode(self, value: Value) -> Value:
         if value.dtype is not self.dtype.computed_as:
             raise ir.KernelError(f"cannot store {value.dtype} through a {self.dtype} pointer; convert with .to()")
+        if isinstance(self.dtype, Float8):
+            return float8.encode(value, self.dtype)
         return encode_half(value, self.dtype) if self.dtype.is_half else value.to(self._stored_as)
 
     def load(self, index: Int = 0, width: int = 1, *, aligned: bool = False, valid: Value | bool = True) -> Value:

@@ -14,6 +14,7 @@ from anygpu.backend.library import KERNELS, KEY, aten, kernel
 from anygpu.backend.operators.checks import checked
 from anygpu.backend.operators.own_operators import fused
 from anygpu.backend.operators.scans import running_count, unravelled
+from anygpu.backend.operators.table import FLOAT8_DTYPES
 from anygpu.backend.private.dispatcher import Operator
 
 Indices = list[torch.Tensor | None]
@@ -76,7 +77,7 @@ def _only_moves_bits(tensor: torch.Tensor, values: torch.Tensor | None = None, a
 
 def _index(op: Operator, tensor: torch.Tensor, indices: Indices, *args: Any, **kwargs: Any) -> Any:
     indices = _integer_indices(tensor, indices)
-    if tensor.dtype not in TRACED_DTYPES and _only_moves_bits(tensor, *args):
+    if (tensor.dtype in FLOAT8_DTYPES or tensor.dtype not in TRACED_DTYPES) and _only_moves_bits(tensor, *args):
         word = WORDS[tensor.itemsize]
         result = eager.run(op, tensor.view(word), indices, *(values.view(word) for values in args[:1]))
         return tensor if op is aten.index_put_.default else result.view(tensor.dtype).data

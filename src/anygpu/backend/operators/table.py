@@ -17,7 +17,8 @@ from anygpu.lang import dtypes
 from anygpu.lang.arguments import Late
 from anygpu.lang.dtypes import DType, Number
 
-DTYPES: dict[torch.dtype, DType] = {getattr(torch, dtype.name): dtype for dtype in dtypes.ALL}
+DTYPES: dict[torch.dtype, DType] = {getattr(torch, dtype.name): dtype for dtype in dtypes.ALL + dtypes.FLOAT8}
+FLOAT8_DTYPES = frozenset(getattr(torch, dtype.name) for dtype in dtypes.FLOAT8)
 #: No node has these dtypes: a complex tensor is traced as its two real parts.
 COMPLEX_DTYPES = frozenset({torch.complex64, torch.complex128})
 
@@ -196,6 +197,17 @@ def takes_late_floats(op: Operator) -> bool:
 def served_packets() -> set[Packet]:
     ops = (*_LOWERINGS, *_DECOMPOSITIONS, *COMPLEX_RULES, *dispatcher.decomposed_operators())
     return {op.overloadpacket for op in ops if op.namespace == "aten"} | set(EXPANSIONS)
+
+
+#: The lowerings that take float8: as on the CPU, little more than copies, fills and casts.
+_ON_FLOAT8 = """_to_copy _unsafe_index abs alias_copy cat clone convert_element_type copy embedding empty empty_like
+    empty_permuted empty_strided eq fill flip full full_like gather ge gt index index_select isnan le lift_fresh_copy lt
+    masked_fill mul ne new_empty new_empty_strided new_full new_ones new_zeros ones ones_like scalar_tensor stored where
+    zero zeros zeros_like"""
+
+
+def takes_float8(op: Operator) -> bool:
+    return op.overloadpacket.__name__.removesuffix("_") in _ON_FLOAT8.split()
 
 
 # These return views or plain values, read beyond their input's elements, or only allocate.

@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from anygpu.compiler.expressions import Cast
 from anygpu.compiler.graph import Node
 from anygpu.families.launching import launch
 from anygpu.families.trial import Trial, compare
 from anygpu.lang.control import group_id, group_size, thread_id, when
-from anygpu.lang.dtypes import DType, bfloat16, float16, float32, float64, int32, int64, uint8, uint32
+from anygpu.lang.dtypes import DType, bfloat16, float8_e4m3fn, float16, float32, float64, int32, int64, uint8, uint32
 from anygpu.lang.memory import Pointer
 from anygpu.lang.values import Value, call, multiply_add, where
 from anygpu.runtime.device import Device
@@ -56,6 +57,11 @@ _FLOATS: tuple[Operation, ...] = (
 _ROUNDINGS: tuple[Operation, ...] = (
     (lambda x, _: (x.to(float16) - x) * 2048, lambda x, _: (x.astype(np.float16) - x) * 2048),
     (lambda x, _: (x.to(bfloat16) - x) * 256, lambda x, _: (_to_bits(x, 8) - x) * 256),
+)
+#: float8, in a normal and in a subnormal number.
+_FLOAT8_ROUNDINGS: tuple[Operation, ...] = (
+    (lambda x, _: Cast(float8_e4m3fn)(x), lambda x, _: _to_bits(x, 4)),
+    (lambda x, _: Cast(float8_e4m3fn)(x * 2**-6) * 512, lambda x, _: np.rint(x * 8)),
 )
 
 
@@ -142,6 +148,11 @@ def checked(trial: Trial, pairs: Sequence[tuple[Node, np.ndarray]], dtype: DType
 def halves(device: Device) -> float:
     trial = Trial(device)
     return checked(trial, [_added(trial, _ROUNDINGS, float32)], float32)
+
+
+def float8(device: Device) -> float:
+    trial = Trial(device)
+    return checked(trial, [_added(trial, _FLOAT8_ROUNDINGS, float32)], float32)
 
 
 def doubles(device: Device) -> float:

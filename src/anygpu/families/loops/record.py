@@ -14,7 +14,7 @@ from anygpu.families.loops import arithmetic
 from anygpu.families.safeguards import LOOPS
 from anygpu.families.trial import KnownAnswer, Trial
 from anygpu.lang.capabilities import Capabilities
-from anygpu.lang.dtypes import DType, float32, float64, int16, int64
+from anygpu.lang.dtypes import FLOAT8, DType, float32, float64, int16, int64
 from anygpu.lang.kernel import KernelCall
 from anygpu.runtime.device import Device
 from anygpu.runtime.findings import LARGE_LOOPS
@@ -55,6 +55,7 @@ def _large_loops(device: Device) -> float:
 ESSENTIAL = {"arithmetic and loops": KnownAnswer(_essentials)}
 DOUBLES, HALVES = "float64 arithmetic", "rounding to half precision"
 _HALVES = {HALVES: KnownAnswer(arithmetic.halves, last_resort=HALVES)}
+_FLOAT8 = {"rounding to float8": KnownAnswer(arithmetic.float8, last_resort="rounding to float8")}
 _DOUBLES = {DOUBLES: KnownAnswer(arithmetic.doubles, last_resort=DOUBLES)}
 _LARGE = {"large loops": KnownAnswer(_large_loops, (LARGE_LOOPS,), last_resort=LARGE_LOOPS)}
 
@@ -66,6 +67,7 @@ def answers_for(calls: Iterable[KernelCall], functions: Iterable[tuple[str, DTyp
     """
     dtypes = {buffer.dtype for call in calls for buffer in call.buffers}
     answers = (_DOUBLES if float64 in dtypes else {}) | (_HALVES if any(each.is_half for each in dtypes) else {})
+    answers |= _FLOAT8 if dtypes.intersection(FLOAT8) else {}
     for name, dtype in sorted((each for each in functions if each[0] in _RARE_FUNCTIONS), key=str):
         check, label = partial(arithmetic.function, name=name, dtype=dtype), f"{name} in {dtype}"
         answers[label] = KnownAnswer(check, last_resort=label)

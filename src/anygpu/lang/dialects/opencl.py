@@ -97,7 +97,7 @@ class OpenCL(Printer):
         return "\n".join(lines) + "\n"
 
     def _stored_type(self, dtype: DType) -> str:
-        if dtype.is_float and not dtype.is_half:
+        if dtype.is_float and not dtype.is_narrow:
             self.uses_float64 |= dtype is float64
             return "double" if dtype is float64 else "float"
         return _SIGNED[dtype.size] if dtype.kind == "signed" else "u" + _SIGNED[dtype.size]
