@@ -30,6 +30,8 @@ class FakeDriver:
 
     Error, dialect, target = Refused, OpenCL, "fake"
 
+    runs_beside_others = True
+
     def __init__(self, _description):
         self.refusals, self.gated, self.limit = [], [], None
 

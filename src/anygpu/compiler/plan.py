@@ -95,6 +95,9 @@ class Plan:
             first_used = [places[storage] for storage in stage.first_used if storage in external]
             last_used = {storage: places[storage] for storage in stage.last_used if storage in external}
             launches = [launch for at in stage.launches for launch in self.calls.parts[at]]
+            if stage.offsets:
+                extents = {places[s]: range(start, start + byte_count(s)) for s, start in stage.offsets.items()}
+                device.note_shared_block(launches, extents)
             self._stages.append(_Stage(launches, taken, released, first_used, last_used))
         self._external = [places[storage] for storage in signature if storage in external]
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from anygpu.lang import ir
@@ -63,9 +63,13 @@ def _targets(roots: list[ir.Symbol], statements: list[ir.Statement]) -> defaultd
 def accesses_of(call: KernelCall) -> Accesses:
     with ir.tracing(call.group_size) as trace:
         call.function(*call.arguments)
+    return accesses_in(trace, call.buffers)
+
+
+def accesses_in(trace: ir.Trace, buffers: Sequence[ir.Symbol]) -> Accesses:
     walked = list(_walk(trace.body))
     statements = [statement for statement, _ in walked]
-    targets = _targets([*call.buffers, *(array.pointer for array in trace.arrays)], statements)
+    targets = _targets([*buffers, *(array.pointer for array in trace.arrays)], statements)
     pointers = [each.pointer for each in statements if isinstance(each, ir.Store)]
     pointers += [pointer for statement in statements for pointer in _updated(statement)]
     written = {root for pointer in pointers for root in targets[pointer]}
@@ -74,4 +78,4 @@ def accesses_of(call: KernelCall) -> Accesses:
         for statement, is_endless in walked
         if is_endless
     )
-    return Accesses(frozenset(at for at, buffer in enumerate(call.buffers) if buffer in written), may_wait)
+    return Accesses(frozenset(at for at, buffer in enumerate(buffers) if buffer in written), may_wait)

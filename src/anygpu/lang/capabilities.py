@@ -54,6 +54,8 @@ class Capabilities:
     through_spirv: bool = False
     #: Whether the device's `fma` rounds the product, which Vulkan allows.
     splits_fma: bool = False
+    #: Whether Slang's own conversion to float16 rounds to even and keeps subnormal results, which Vulkan leaves open.
+    rounds_to_half: bool = False
     #: Whether the system may reset the device when a launch takes seconds.
     has_watchdog: bool = False
     #: Whether 64-bit words have atomic operations.

@@ -209,6 +209,10 @@ class Device:
             self._queue.flush()
             self._unflushed_cost = 0
 
+    def note_shared_block(self, launches: list[Launch], extents: dict[int, range]) -> None:
+        """As in `Queue`."""
+        self._queue.note_shared_block(launches, extents)
+
     def empty_cache(self) -> None:
         self.stages.empty_cache()
         self.allocator.empty_cache()

@@ -53,6 +53,9 @@ class Kernel(Protocol):
 class Queue(Protocol):
     """Runs commands in order. Only one thread uses it to launch at a time."""
 
+    #: Whether its commands can overtake those of the device's other queues.
+    runs_beside_others: bool
+
     def launch(self, waiting: Waiting, events: list[Event], after_each: AfterEach) -> None:
         """Take all that waits, and append an event for each launch.
 
@@ -61,6 +64,9 @@ class Queue(Protocol):
 
     def launch_together(self, waiting: Waiting, events: list[Event], after_each: AfterEach) -> None:
         """As `launch`, but none starts until all are taken."""
+
+    def note_shared_block(self, launches: Sequence[Launch], extents: Mapping[int, range]) -> None:
+        """These always run in a row, with a block to themselves. The buffers at these places are its given bytes."""
 
     def write(self, buffer: Any, offset: int, data: np.ndarray, *, wait: bool) -> Event: ...
 

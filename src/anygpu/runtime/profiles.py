@@ -19,6 +19,7 @@ def _minimal(real: Capabilities) -> Capabilities:
         shares_negations=real.shares_negations,
         through_spirv=real.through_spirv,
         splits_fma=real.splits_fma,
+        rounds_to_half=real.rounds_to_half,
         needs_self_test=real.needs_self_test,
     )
 

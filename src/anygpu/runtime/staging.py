@@ -3,6 +3,7 @@
 A GPU's copy engines overlap with kernels only for pinned memory, and from another queue. OpenCL leaves undefined what
 two queues do to one buffer at once, and tensors share buffers, so each stage has a device buffer of its own, which
 the main queue copies to or from. A CPU has no copy engine, and its main queue moves the data directly.
+So does that of a driver with one timeline, to and from pinned memory.
 """
 
 from __future__ import annotations
@@ -149,6 +150,8 @@ class Stages:
         if not self._has_copy_engine:
             return Stage(np.empty(size, np.uint8), self._enqueue)
         with self._allocator.setting_aside(size):
+            if not self._queues[0].runs_beside_others:
+                return Stage(self._queues[0].create_pinned(size), self._enqueue)
             return _PinnedStage(size, self._enqueue, self._create_buffer(size), self._queues)
 
     def _drop(self, stage: Stage) -> None:

@@ -1,5 +1,7 @@
 """What Slang lacks and the dialect makes up for, against OpenCL's results for the same kernels."""
 
+import math
+
 import launching
 import numpy as np
 import pytest
@@ -63,13 +65,38 @@ def parameters(words, results, *given):
             results[at] = number.to(int32) + words[at]
 
 
+def identities(words, results):
+    """Each holds for most floats only."""
+    own, zero = thread_id(), Variable(literal(0, float32))
+    x = where(own < 5, literal(-0.0, float32), where(own < 10, math.inf, words[own].to(float32) * math.nan))
+    for row, result in enumerate((x - x, zero.get() + x, x / x, where(x <= x, x * 0, 1))):
+        results[own + 16 * row] = where(result.differs(result), 7, result.view(int32))
+
+
+def long_chain(words, results):
+    mixed = words[thread_id()].view(uint32)
+    for turn in range(200):
+        mixed = mixed * 69069 + turn
+    results[thread_id()] = mixed.view(int32)
+
+
+def narrow_vectors(words, results):
+    with when(thread_id() < 2):
+        for start, (dtype, width) in enumerate([(int8, 16), (int16, 8), (int8, 2), (int16, 2)]):
+            at = (4 * start + thread_id()) * 16 // dtype.size
+            results.view(dtype).store(at, words.view(dtype).load(at, width, aligned=True) >> 1, aligned=True)
+
+
 NARROW = [Parameter(*each) for each in ((-3, int8), (True, bool_), (-300, int16), (2.5, float32), (200, uint8))]
 KERNELS = {
     "retyped arrays": (retyped_arrays,),
     "atomics": (atomics,),
     "jumps": (jumping,),
+    "identities": (identities,),
+    "long chain": (long_chain,),
+    "narrow vectors": (narrow_vectors,),
     "inline arguments": (parameters, *NARROW),
-    "long arguments": (parameters, *NARROW, *(Parameter(-number, int64) for number in range(20))),
+    "long arguments": (parameters, *NARROW, *(Parameter(-number, int64) for number in range(40))),
 }
 
 

@@ -2,25 +2,26 @@
 
 Vectors are printed lane by lane, as GPUs compute them, and are whole only in aligned accesses to global memory.
 A pointer to global memory is a 64-bit address, and any other is a position in a pool.
+Slang is slow to resolve generic functions and casts, so the commonest stand in small functions of the kernel's own.
 """
 
 from __future__ import annotations
 
 import math
+import re
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import cast
 
 from anygpu.lang import intrinsics, ir, library
+from anygpu.lang.accesses import accesses_in
 from anygpu.lang.capabilities import Capabilities
 from anygpu.lang.dialects.pools import Pool, pools_of
 from anygpu.lang.dialects.printer import COMPARISONS, Printer
-from anygpu.lang.dtypes import DType, bool_, float32, float64, int32, int64, uint32, uint64
+from anygpu.lang.dtypes import DType, bool_, float32, float64, int32, uint32, uint64
 from anygpu.lang.values import Value
 
-#: What every Vulkan driver takes within a command. Longer arguments are passed by their address.
-INLINE_BYTES = 128
 #: A launch with more workgroups than this has rows of this many, since drivers may allow only 65,535 in a row.
 ROW_GROUPS = 1 << 15
 
@@ -33,13 +34,12 @@ _ON_ANY_FLOAT = {
 }
 _ON_FLOAT32 = {f"native_{name}": f"{name}({{0}})" for name in ("exp", "exp2", "log", "log2")}
 _ON_INTEGERS = {"min": "min({0}, {1})", "max": "max({0}, {1})"}
-_FUSED = "fma({0}, {1}, {2})"
+_WRITTEN = "// It may write to these buffers:"
 _FORMS = {
     "group_id": f"int(group.x + group.y * {ROW_GROUPS}u)",
     "thread_id": "int(item.x)",
     # `f16tof32` would need float16 arithmetic, which older GPUs lack.
     "half_to_float": "unpackHalf2x16ToFloat(uint({0})).x",
-    "multiply_add": _FUSED,
     "select": "select({0}, {1}, {2})",
 }
 _LOGIC = {"&": "and({0}, {1})", "|": "or({0}, {1})", "^": "{0} != {1}"}
@@ -50,9 +50,9 @@ def _is_power_of_two(symbol: ir.Symbol) -> bool:
     return abs(fraction) == 0.5 and abs(exponent) < 100
 
 
-def _beside_zero(let: ir.Let, texts: list[str]) -> list[str]:
-    """The text of each operand whose partner is the literal +0."""
-    return [text for text, partner in zip(texts, let.operands[::-1], strict=True) if repr(partner.literal) == "0.0"]
+def written_buffers(source: str) -> frozenset[int]:
+    """The positions of the buffers that a printed kernel may write to."""
+    return frozenset(map(int, re.findall(r"\d+", source[source.index(_WRITTEN) :].partition("\n")[0])))
 
 
 class Slang(Printer):
@@ -70,30 +70,31 @@ class Slang(Printer):
     def kernel(self, name: str, buffers: Sequence[ir.Symbol], parameters: Sequence[ir.Symbol]) -> str:
         fields, end = [], 0
         for number, buffer in enumerate(buffers):
-            fields.append(f"uint64_t address_{number};")
-            self._lanes[buffer] = [self._named(uint64, f"given.address_{number}", buffer.name, is_constant=False)]
+            fields.append(f"uint64_t address{number}")
+            self._lanes[buffer] = [self._named(uint64, f"address{number}", buffer.name)]
         for parameter in parameters:
             # As words, since narrower fields need features of their own.
             size = parameter.dtype.size
             start = end + -end % size
             end = start + size
-            words = [f"given.word_{number}" for number in range(start // 4, -(-end // 4))]
+            words = [f"word{number}" for number in range(start // 4, -(-end // 4))]
             if parameter.dtype is bool_:
                 text = f"({words[0]} >> {start % 4 * 8} & 255u) != 0u"
             else:
                 text = self._recut(words, uint32, parameter.dtype)[start % 4 // size]
             self._lanes[parameter] = [self._named(parameter.dtype, text, parameter.name)]
-        fields += [f"uint word_{number};" for number in range(-(-end // 8) * 2)]
+        # Slang gathers these into one struct. Of a struct that is given, it would copy the whole for each field.
+        fields += [f"uint word{number}" for number in range(-(-end // 8) * 2)]
         shared = list(self._declare_pools())
         prologue, self._before = self._before, []
         body = self._block(self._trace.body)
-        given = f"Given{self._suffix}{' *' if 8 * len(buffers) + end > INLINE_BYTES else ' '}given"
+        given = ["uint3 group : SV_GroupID", "uint3 item : SV_GroupThreadID", *(f"uniform {each}" for each in fields)]
         lines = [
-            *(f"struct Given{self._suffix} {{", *(f"  {field}" for field in fields), "};"),
+            " ".join([_WRITTEN, *map(str, sorted(accesses_in(self._trace, buffers).written))]),
             *shared,
             *(line for function in self._functions.values() for line in function),
             f'[shader("compute")] [numthreads({self._trace.group_size}, 1, 1)]',
-            f"void {name}{self._suffix}(uint3 group : SV_GroupID, uint3 item : SV_GroupThreadID, uniform {given}) {{",
+            f"void {name}{self._suffix}({', '.join(given)}) {{",
             *(f"  {line}" for line in prologue),
             *body,
             "}",
@@ -153,8 +154,20 @@ class Slang(Printer):
 
     def _named(self, dtype: DType, text: str, name: str = "t", *, is_constant: bool = True) -> str:
         name = self._fresh(name)
-        self._before.append(f"{'const ' * is_constant}{self._type(dtype)} {name} = {text};")
+        # Slang would try to evaluate a `const`, and gives up with an error on a long chain of them.
+        self._before.append(f"{'let' if is_constant else 'var'} {name}: {self._type(dtype)} = {text};")
         return name
+
+    def _helper(self, name: str, result: str, body: str, *kinds: str, is_opaque: bool = False) -> str:
+        """Names a function of `a`, `b` and `c`. Slang inlines it, unless it is opaque; then only the driver does."""
+        name, signature = name + self._suffix, ", ".join(map("{} {}".format, kinds, "abc"))
+        self._functions[name] = [f"{'' if is_opaque else '[ForceInline] '}{result} {name}({signature}) {{ {body}; }}"]
+        return name
+
+    def _on_floats(self, name: str, form: str, dtype: DType, texts: list[str], *, is_opaque: bool = False) -> str:
+        kind = self._type(dtype)
+        function = self._helper(f"{name}_{kind}", kind, f"return {form}", *[kind] * len(texts), is_opaque=is_opaque)
+        return f"{function}({', '.join(texts)})"
 
     def _as(self, dtype: DType, text: str, source: DType) -> str:
         """Converts between integers, and else keeps the bits."""
@@ -242,10 +255,14 @@ class Slang(Printer):
         match operation:
             case "multiply_add" if not dtype.is_float:
                 return super()._expression(let, texts)
+            case "multiply_add":
+                return self._on_floats("fused", "fma(a, b, c)", dtype, texts)
             case _ if operation in _FORMS:
                 return _FORMS[operation].format(*texts)
             case "function":
                 return self._function(str(let.detail), let, texts)
+            case "float_to_half" if self._capabilities.rounds_to_half:
+                return f"bit_cast<uint16_t>(half({texts[0]}))"
             case "float_to_half":
                 return self._call(operation, library.exact.float_to_half, let, texts)
             case "convert":
@@ -253,9 +270,10 @@ class Slang(Printer):
                 return f"{kind}(int({texts[0]}))" if through_word else f"{kind}({texts[0]})"
             case "/" if dtype.is_float and not _is_power_of_two(let.operands[1]):
                 return self._call("divide", library.exact.divide, let, texts)
-            case "+" if dtype.is_float and (others := _beside_zero(let, texts)):
-                # Slang drops the sum, which would keep a negative zero.
-                return f"select({others[0]} == 0, {kind}(0), {others[0]})"
+            case "+" | "-" if dtype.is_float:
+                # Slang would take x - x for 0, and x + 0 for x. That is wrong for infinities, NaN and -0.
+                name = "sum" if operation == "+" else "difference"
+                return self._on_floats(name, f"a {operation} b", dtype, texts, is_opaque=True)
             case "%" if dtype.kind == "signed":
                 # Vulkan leaves the remainder of a negative number open.
                 return "{0} - {0} / {1} * {1}".format(*texts)
@@ -277,7 +295,7 @@ class Slang(Printer):
         if form := forms.get(name) or (dtype is float32 and _ON_FLOAT32.get(name)):
             return form.format(*texts)
         if name == "fma" and not self._capabilities.splits_fma:
-            return _FUSED.format(*texts)
+            return self._on_floats("fused", "fma(a, b, c)", dtype, texts)
         definition = library.DEFINITIONS.get(name) or partial(library.CONVERSIONS[name], let.result.dtype)
         return self._call(name, definition, let, texts)
 
@@ -316,8 +334,12 @@ class Slang(Printer):
         start, count = self._text(pointer), self._text(index)
         if index.literal == 0:
             return start
+        if pointer.space == "global" and index.literal is not None:
+            return f"{start} + {int(index.literal) * pointer.dtype.size % 2**64}ull"
         if pointer.space == "global":
-            return f"{start} + uint64_t({self._type(int64)}({count}) * {pointer.dtype.size})"
+            kind, size = self._type(index.dtype), pointer.dtype.size
+            body = f"return a + uint64_t(int64_t(b) * {size})"
+            return f"{self._helper(f'moved_{size}_{kind}', 'uint64_t', body, 'uint64_t', kind)}({start}, {count})"
         return f"{start} + int({count})"
 
     def _rescaled(self, position: str, old_size: int, new_size: int) -> str:
@@ -328,13 +350,32 @@ class Slang(Printer):
         """Names the address, or the position in the pool."""
         return self._named(self._held_as(pointer), self._moved(pointer, index), "at")
 
-    def _pieces(self, address: str, value: ir.Symbol, aligned: bool) -> Iterator[tuple[str, slice, int]]:
-        """The accesses to global memory that move a value: each one's pointer, lanes and size in bytes."""
-        size = value.dtype.size
-        count = min(value.width, 4, 16 // size) if aligned else 1
-        kind = self._type_of(value) if count == 1 else f"vector<{self._type_of(value)}, {count}>"
-        for lane in range(0, value.width, count):
-            yield f"({kind} *)({address}{f' + {lane * size}ull' * bool(lane)})", slice(lane, lane + count), count * size
+    def _pieces(self, value: ir.Symbol, aligned: bool) -> tuple[DType, int, range]:
+        """How a value moves in global memory: as which type, how many of that at once, and from which bytes on."""
+        byte_count = value.width * value.dtype.size
+        unit = uint32 if aligned and value.dtype.size < 4 <= byte_count else value.dtype
+        piece = min(byte_count, 16) if aligned else unit.size
+        return unit, piece // unit.size, range(0, byte_count, piece)
+
+    def _global_load(self, address: str, value: ir.Symbol, aligned: bool) -> list[str]:
+        unit, count, starts = self._pieces(value, aligned)
+        kind, lanes = self._type(unit) + str(count) * (count > 1), []
+        body = f"return loadAligned<{starts.step}>(({kind} *)a)" if count > 1 else f"return *({kind} *)a"
+        load = self._helper(f"load_{kind}", kind, body, "uint64_t")
+        for start in starts:
+            name = self._fresh("loaded")
+            self._before.append(f"let {name} = {load}({address}{f' + {start}ull' * bool(start)});")
+            lanes += [f"{name}.{lane}" for lane in "xyzw"[:count]] if count > 1 else [name]
+        return self._recut(lanes, unit, value.dtype)
+
+    def _global_store(self, address: str, value: ir.Symbol, aligned: bool) -> Iterator[str]:
+        unit, count, starts = self._pieces(value, aligned)
+        kind, lanes = self._type(unit) + str(count) * (count > 1), self._recut(self._lanes_of(value), value.dtype, unit)
+        body = f"storeAligned<{starts.step}>(({kind} *)a, b)" if count > 1 else f"*({kind} *)a = b"
+        store = self._helper(f"store_{kind}", "void", body, "uint64_t", kind)
+        for start in starts:
+            parts = ", ".join(lanes[start // unit.size :][:count])
+            yield f"{store}({address}{f' + {start}ull' * bool(start)}, {f'{kind}({parts})' if count > 1 else parts});"
 
     def _cells(self, pointer: ir.Symbol, position: str, count: int) -> list[str]:
         pool = self._pools[pointer]
@@ -350,15 +391,9 @@ class Slang(Printer):
             yield f"{self._pool_names[pool]}[{self._rescaled(byte, 1, size)}]", f"(({byte} & {size - 1}) * 8)"
 
     def _load(self, pointer: ir.Symbol, index: ir.Symbol, value: ir.Symbol, aligned: bool) -> list[str]:
-        place, dtype, lanes = self._element(pointer, index, value, aligned), value.dtype, []
+        place, dtype = self._element(pointer, index, value, aligned), value.dtype
         if pointer.space == "global":
-            for source, _, size in self._pieces(place, value, aligned):
-                if size == dtype.size:
-                    lanes.append(f"*{source}")
-                else:
-                    self._before.append(f"let {(name := self._fresh('loaded'))} = loadAligned<{size}>({source});")
-                    lanes += [f"{name}.{lane}" for lane in "xyzw"[: size // dtype.size]]
-            return lanes
+            return self._global_load(place, value, aligned)
         cell = self._pools[pointer].cell
         if dtype.size >= cell.size:
             return self._recut(self._cells(pointer, place, value.width * dtype.size // cell.size), cell, dtype)
@@ -368,12 +403,7 @@ class Slang(Printer):
     def _store(self, pointer: ir.Symbol, index: ir.Symbol, value: ir.Symbol, aligned: bool) -> Iterator[str]:
         place, dtype, lanes = self._element(pointer, index, value, aligned), value.dtype, self._lanes_of(value)
         if pointer.space == "global":
-            for target, chosen, size in self._pieces(place, value, aligned):
-                if size == dtype.size:
-                    yield f"*{target} = {lanes[chosen.start]};"
-                else:
-                    whole = f"vector<{self._type(dtype)}, {size // dtype.size}>({', '.join(lanes[chosen])})"
-                    yield f"storeAligned<{size}>({target}, {whole});"
+            yield from self._global_store(place, value, aligned)
             return
         cell = self._pools[pointer].cell
         if dtype.size >= cell.size:

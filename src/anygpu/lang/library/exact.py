@@ -76,18 +76,19 @@ def unfused_fma(a: Value, b: Value, c: Value) -> Value:
 
 
 def divide(a: Value, b: Value) -> Value:
-    """The operator `/`: the device's quotient, corrected by its remainder.
+    """The operator `/`: a product with the reciprocal, corrected by its remainder.
 
-    Devices multiply by a reciprocal, so both operands are scaled if that or the remainder would leave the normal range.
+    Both operands are scaled if the reciprocal or the remainder would leave the normal range.
     """
     form = format_of(a)
     huge, lift = 2.0 ** (form.bias - 27), 2.0 ** (2 * form.fraction_bits + 10)
     is_tiny = (minimum(size(a), size(b)) < form.smallest_normal * lift) & (size(b) < huge / lift)
     scale = where(size(b) > huge, 2.0**-28, where(is_tiny, literal(lift, a.dtype), 1))
     a, b = a * scale, b * scale
-    rough = roughly_divided(a, b)
+    reciprocal = roughly_divided(1, b)
+    rough = a * reciprocal
     rest = fused(-rough, b, a)
-    corrected = multiply_add(rest, roughly_divided(1, b), rough)
+    corrected = multiply_add(rest, reciprocal, rough)
     return where(is_finite(corrected) & rest.differs(0), corrected, rough)
 
 

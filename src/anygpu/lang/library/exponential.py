@@ -27,7 +27,7 @@ from anygpu.lang.library.floats import (
     taken_apart,
 )
 from anygpu.lang.library.table import defines
-from anygpu.lang.values import Operand, Value, call, multiply_add, where
+from anygpu.lang.values import Operand, Value, call, literal, multiply_add, where
 
 _LN2, _LN10 = (Fraction(Context(prec=50).ln(base)) for base in (2, 10))
 
@@ -44,13 +44,21 @@ def _limited(x: Value, in_octaves: float = 1.0) -> Value:
     return where(size(x) > limit, signed_as(x, limit), x)
 
 
+def _nearest(x: Value, factor: float) -> tuple[Value, Value]:
+    """The whole number nearest to a small product, as float and as int32. GPUs are slow at `floor` and conversions."""
+    fraction_bits, _, word = format_of(x)
+    shift = literal(1.5 * 2.0**fraction_bits, x.dtype)
+    shifted = multiply_add(x, factor, shift)
+    return shifted - shift, (shifted.view(word) - shift.view(word)).to(int32)
+
+
 def _reduced(x: Value, low: Operand) -> tuple[Value, Value, Value]:
     """n, r and a small s such that the exponential of x + low is 2ⁿ (1 + r + s)."""
-    whole, (first, second) = call("floor", multiply_add(x, 1 / math.log(2), 0.5)), _ln2(x)
+    (whole, exponent), (first, second) = _nearest(x, 1 / math.log(2)), _ln2(x)
     head, tail = multiply_add(whole, -first, x), multiply_add(whole, -second, low)
     rest = head + tail
     series = [1 / math.factorial(n) for n in range(by_precision(x, 8, 14), 1, -1)]
-    return whole.to(int32), head, multiply_add(polynomial(series, rest), rest * rest, tail)
+    return exponent, head, multiply_add(polynomial(series, rest), rest * rest, tail)
 
 
 def _scaled(x: Value, exponent: Value) -> Value:
@@ -75,9 +83,9 @@ def exp(x: Value) -> Value:
 @defines("exp2", "half_exp2", "native_exp2")
 def exp2(x: Value) -> Value:
     x = _limited(x)
-    whole = call("floor", x + 0.5)
+    whole, exponent = _nearest(x, 1)
     series = [float(_LN2**n / math.factorial(n)) for n in range(by_precision(x, 7, 13), -1, -1)]
-    return _scaled(polynomial(series, x - whole), whole.to(int32))
+    return _scaled(polynomial(series, x - whole), exponent)
 
 
 @defines("exp10", "native_exp10", "half_exp10")

@@ -15,6 +15,8 @@ _enqueue = cl.enqueue_nd_range_kernel
 
 
 class Queue(cl.CommandQueue):
+    runs_beside_others = True
+
     def __init__(self, context: cl.Context, is_on_cpu: bool, is_timed: bool, buffer_flags: int) -> None:
         properties: Any = cl.command_queue_properties.PROFILING_ENABLE if is_timed else 0
         super().__init__(context, properties=properties)
@@ -50,6 +52,9 @@ class Queue(cl.CommandQueue):
             self.launch(waiting, events, after_each)
         finally:
             gate.set_status(cl.command_execution_status.COMPLETE)
+
+    def note_shared_block(self, launches: object, extents: object) -> None:
+        """Launches run one after another in any case."""
 
     def write(self, buffer: cl.Buffer, offset: int, data: np.ndarray, *, wait: bool) -> cl.Event:
         return cl.enqueue_copy(self, buffer, data, dst_offset=offset, is_blocking=wait)

@@ -9,10 +9,17 @@ from anygpu.runtime.slang import spirv, vulkan
 
 _NEEDED = (
     *("shaderInt8", "shaderInt16", "shaderInt64", "storageBuffer8BitAccess", "storageBuffer16BitAccess"),
-    *("bufferDeviceAddress", "timelineSemaphore"),
+    *("bufferDeviceAddress", "timelineSemaphore", "vulkanMemoryModel", "vulkanMemoryModelDeviceScope"),
 )
 _WIDE_ATOMICS = "shaderBufferInt64Atomics", "shaderSharedInt64Atomics"
-_OPTIONAL = "shaderFloat64", *_WIDE_ATOMICS
+_OPTIONAL = "shaderFloat16", "shaderFloat64", *_WIDE_ATOMICS
+_SPECIAL_VALUES = "shaderSignedZeroInfNanPreserveFloat32"
+_PLAIN_MEMORY = (
+    vulkan.MEMORY_PROPERTY_DEVICE_LOCAL_BIT
+    | vulkan.MEMORY_PROPERTY_HOST_VISIBLE_BIT
+    | vulkan.MEMORY_PROPERTY_HOST_COHERENT_BIT
+    | vulkan.MEMORY_PROPERTY_HOST_CACHED_BIT
+)
 
 
 def _feature_chain() -> tuple[Any, dict[str, Any]]:
@@ -50,7 +57,8 @@ class Chip:
 
     @property
     def missing_features(self) -> list[str]:
-        return [name for name in _NEEDED if name not in self.features]
+        missing = [name for name in _NEEDED if name not in self.features]
+        return missing + [_SPECIAL_VALUES] * (not getattr(self.since_1_2, _SPECIAL_VALUES))
 
     @property
     def has_wide_atomics(self) -> bool:
@@ -63,23 +71,68 @@ class Chip:
         return head
 
     def float_modes(self) -> list[tuple[spirv.Mode, int]]:
-        """Those that the chip offers, each with the bits of the floats that it is for."""
-        offered, widths = self.since_1_2, (32, 64) if "shaderFloat64" in self.features else (32,)
-        names = {
-            spirv.KEEPS_SPECIAL_VALUES: "SignedZeroInfNanPreserve",
-            spirv.KEEPS_SUBNORMALS: "DenormPreserve",
-            spirv.ROUNDS_TO_EVEN: "RoundingModeRTE",
+        """Those that the chip offers, each with the bits of the floats that it is for.
+
+        Some chips have one setting for several widths. A mode must then be set for all of those, or for none.
+        """
+        offered = self.since_1_2
+        widths = [bits for bits in (16, 32, 64) if bits == 32 or f"shaderFloat{bits}" in self.features]
+        apart = vulkan.SHADER_FLOAT_CONTROLS_INDEPENDENCE_ALL
+        groups = {
+            apart: [[bits] for bits in widths],
+            vulkan.SHADER_FLOAT_CONTROLS_INDEPENDENCE_32_BIT_ONLY: [[32], [bits for bits in widths if bits != 32]],
         }
         return [
-            (mode, bits) for mode in names for bits in widths if getattr(offered, f"shader{names[mode]}Float{bits}")
+            (mode, bits)
+            for mode, name, independence in (
+                (spirv.KEEPS_SPECIAL_VALUES, "SignedZeroInfNanPreserve", apart),
+                (spirv.KEEPS_SUBNORMALS, "DenormPreserve", offered.denormBehaviorIndependence),
+                (spirv.ROUNDS_TO_EVEN, "RoundingModeRTE", offered.roundingModeIndependence),
+            )
+            for group in groups.get(independence, [widths])
+            if all(getattr(offered, f"shader{name}Float{bits}") for bits in group)
+            for bits in group
         ]
 
     def memory_types(self, *choices: int) -> list[int]:
-        """The numbers of those that have all properties of a choice. Earlier choices come first."""
-        kinds = list(enumerate(self.memory.memoryTypes[: self.memory.memoryTypeCount]))
-        return [number for wanted in choices for number, kind in kinds if kind.propertyFlags & wanted == wanted]
+        """The numbers of those that have all properties of a choice. Earlier choices come first.
 
-    def compute_family(self) -> int:
+        Types with further properties are for special uses, and need features of their own.
+        """
+        kinds = enumerate(self.memory.memoryTypes[: self.memory.memoryTypeCount])
+        plain = {number: kind.propertyFlags for number, kind in kinds if not kind.propertyFlags & ~_PLAIN_MEMORY}
+        return [*dict.fromkeys(number for wanted in choices for number in plain if plain[number] & wanted == wanted)]
+
+    def own_memory_types(self) -> list[int]:
+        """Where tensors may lie. An integrated chip's own heap may be a small part of what it can reach."""
+        own = self.memory_types(vulkan.MEMORY_PROPERTY_DEVICE_LOCAL_BIT)
+        if self.properties.deviceType == vulkan.PHYSICAL_DEVICE_TYPE_DISCRETE_GPU:
+            largest = max(map(self._heap_of, own), key=lambda heap: self.memory.memoryHeaps[heap].size)
+            return [number for number in own if self._heap_of(number) == largest]
+        return self.memory_types(vulkan.MEMORY_PROPERTY_DEVICE_LOCAL_BIT, 0)
+
+    def _heap_of(self, memory_type: int) -> int:
+        return self.memory.memoryTypes[memory_type].heapIndex
+
+    @property
+    def memory_bytes(self) -> int:
+        return sum(self.memory.memoryHeaps[heap].size for heap in set(map(self._heap_of, self.own_memory_types())))
+
+    @property
+    def buffer_bytes(self) -> int:
+        heaps = (self.memory.memoryHeaps[self._heap_of(number)] for number in self.own_memory_types())
+        limits = [self.since_1_1.maxMemoryAllocationSize, max(heap.size for heap in heaps)]
+        if "VK_KHR_maintenance4" in self.extensions:
+            limits.append(self.filled(vulkan.PhysicalDeviceMaintenance4Properties()).maxBufferSize)
+        # A driver rounds a buffer's size up.
+        return min(limits) & -(1 << 16)
+
+    def compute_family(self) -> tuple[int, int]:
+        """The number of a family of queues, and the bits of its clock. One that cannot draw spares the desktop."""
         function = vulkan.loader().vkGetPhysicalDeviceQueueFamilyProperties
-        families = vulkan.listed(function, vulkan.QueueFamilyProperties, self.handle)
-        return next(number for number, each in enumerate(families) if each.queueFlags & vulkan.QUEUE_COMPUTE_BIT)
+        families = enumerate(vulkan.listed(function, vulkan.QueueFamilyProperties, self.handle))
+        number, family = min(
+            ((number, each) for number, each in families if each.queueFlags & vulkan.QUEUE_COMPUTE_BIT),
+            key=lambda pair: (not pair[1].timestampValidBits, pair[1].queueFlags & vulkan.QUEUE_GRAPHICS_BIT),
+        )
+        return number, family.timestampValidBits

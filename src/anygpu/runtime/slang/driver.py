@@ -8,19 +8,19 @@ from anygpu.lang.dialects.printer import Printer
 from anygpu.lang.dialects.slang import Slang
 from anygpu.runtime.description import Description
 from anygpu.runtime.driver_api import Effort
-from anygpu.runtime.errors import Unsupported
-from anygpu.runtime.slang import binaries, compiler, spirv, vulkan
+from anygpu.runtime.errors import BuildError, Unsupported
+from anygpu.runtime.slang import binaries, compiler, vulkan
 from anygpu.runtime.slang.batches import Batch, Timeline
 from anygpu.runtime.slang.binaries import Program
 from anygpu.runtime.slang.context import Buffer, Context
-from anygpu.runtime.slang.kernels import Kernel
+from anygpu.runtime.slang.kernels import Kernel, content_of, create_pipeline, pipeline_cache
 from anygpu.runtime.slang.queue import Queue
 
-_SHORTAGES = vulkan.ERROR_OUT_OF_HOST_MEMORY, vulkan.ERROR_OUT_OF_DEVICE_MEMORY
+_SHORTAGES = vulkan.ERROR_OUT_OF_HOST_MEMORY, vulkan.ERROR_OUT_OF_DEVICE_MEMORY, vulkan.ERROR_TOO_MANY_OBJECTS
 
 
 class Driver:
-    """A binary is an archive of SPIR-V, which serves any chip. Drivers cache what they make of it themselves."""
+    """A binary is an archive of each kernel's SPIR-V, and of what the driver made of that."""
 
     Error: type[Exception] = vulkan.Error
     dialect: type[Printer] = Slang
@@ -30,24 +30,33 @@ class Driver:
         if chip.missing_features:
             raise Unsupported(f"it needs Vulkan 1.2 with {', '.join(chip.missing_features)}; update its driver")
         self._context = Context(chip)
-        self._timeline, self._modes = Timeline(self._context), chip.float_modes()
-        self.target = f"SPIR-V by slangpy {compiler.version()}"
+        self._timeline = Timeline(self._context, description.capabilities.compute_units)
+        self.target = f"SPIR-V by slangpy {compiler.version()} for {description.name}, {description.driver}"
 
     def create_queue(self, *, timed: bool = False) -> Queue:
+        if timed and not self._context.clock_bits:
+            raise RuntimeError("this device's Vulkan driver has no clock, so its kernels cannot be profiled")
         return Queue(self._timeline, timed)
 
     def note_block(self, buffer: Buffer, start: int, stop: int) -> None:
         self._timeline.note_block(buffer, start, stop)
 
     def compile(self, source: str, effort: Effort) -> tuple[Program, bytes]:
-        program = {name: spirv.as_written(code) for name, code in compiler.compile_kernels(source, "spirv").items()}
+        program, context = compiler.compile_kernels(source, "spirv"), self._context
+        for name in [*program]:
+            try:
+                with pipeline_cache(context) as cache:
+                    context.vk.vkDestroyPipeline(context.handle, create_pipeline(context, program[name], cache), None)
+                    program[f"{name}.cache"] = content_of(context, cache)
+            except vulkan.Error as error:
+                raise BuildError(f"the driver rejected a kernel: {error}") from None
         return program, binaries.packed(program)
 
     def load(self, binary: bytes) -> Program:
         return binaries.unpacked(binary)
 
     def kernel(self, program: Program, name: str, source: str) -> Kernel:
-        return Kernel(self._context, spirv.with_modes(program[name], self._modes), source)
+        return Kernel(self._context, program[name], program[f"{name}.cache"], source)
 
     def group_limit(self, kernel: Kernel) -> int | None:
         return None
@@ -57,7 +66,8 @@ class Driver:
 
     def times(self, event: Batch, origin: Batch) -> tuple[float, float]:
         tick, (start, end) = self._context.chip.properties.limits.timestampPeriod * 1e-9, event.ticks
-        return (start - origin.ticks[0]) * tick, (end - start) * tick
+        period = 1 << self._context.clock_bits
+        return (start - origin.ticks[0]) % period * tick, (end - start) % period * tick
 
     def is_shortage(self, error: Exception) -> bool:
         return isinstance(error, vulkan.Error) and error.code in _SHORTAGES

@@ -6,7 +6,8 @@ import os
 
 from anygpu.lang.capabilities import Capabilities, Identity
 from anygpu.runtime.description import Description, Kind
-from anygpu.runtime.slang import spirv, vulkan
+from anygpu.runtime.slang import arithmetic, spirv, vulkan
+from anygpu.runtime.slang.batches import ARGUMENT_BYTES
 from anygpu.runtime.slang.chip import Chip
 from anygpu.runtime.slang.driver import Driver
 
@@ -32,24 +33,25 @@ def describe(chip: Chip) -> Description:
     vendor = _VENDORS.get(core.vendorID, f"{core.vendorID:#x}")
     platform = f"Vulkan {chip.since_1_2.driverName.decode()}".strip()
     driver = chip.since_1_2.driverInfo.decode() or str(core.driverVersion)
-    own_memory = chip.memory.memoryTypes[chip.memory_types(vulkan.MEMORY_PROPERTY_DEVICE_LOCAL_BIT)[0]]
-    memory_bytes = chip.memory.memoryHeaps[own_memory.heapIndex].size
+    identity = Identity(name, f"{platform} {driver}")
+    fuses, rounds_to_half = arithmetic.known_answers(chip, identity)
     # Mesa's driver for CPUs gives each work-item a lane of a vector, so it too takes a GPU's schedules.
     capabilities = Capabilities(
         compute_units=_compute_units(chip, kind),
         few_registers=vendor in ("Intel", "Arm", "Qualcomm"),
         group_size=min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0]),
         local_bytes=limits.maxComputeSharedMemorySize,
-        argument_bytes=4096,
-        buffer_bytes=min(chip.since_1_1.maxMemoryAllocationSize, memory_bytes),
-        memory_bytes=memory_bytes,
+        argument_bytes=ARGUMENT_BYTES,
+        buffer_bytes=chip.buffer_bytes,
+        memory_bytes=chip.memory_bytes,
         float64="shaderFloat64" in chip.features,
         flushes_subnormals=(spirv.KEEPS_SUBNORMALS, 32) not in chip.float_modes(),
-        splits_fma=kind == "CPU",
+        splits_fma=not fuses,
+        rounds_to_half=rounds_to_half,
         has_watchdog=kind != "CPU",
         wide_atomics=chip.has_wide_atomics,
         needs_self_test=True,
-        identity=Identity(name, f"{platform} {driver}"),
+        identity=identity,
     )
     return Description(
         *(Driver, chip, name, kind, vendor, platform, driver, False, capabilities),

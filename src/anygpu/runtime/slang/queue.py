@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import struct
-from collections.abc import Iterator
-from typing import Any, cast
+from bisect import bisect
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from anygpu.lang.dialects.slang import INLINE_BYTES
 from anygpu.runtime.driver_api import AfterEach, Event, Waiting
 from anygpu.runtime.slang.kernels import Binding
-from anygpu.runtime.slang.recording import Batch, Buffer, Timeline, place_of
+from anygpu.runtime.slang.recording import MOST_LAUNCHES, PIECE_BYTES, Batch, Buffer, Timeline, place_of
 
-#: A transfer that waits takes at most this much pinned memory at a time.
-_PIECE_BYTES = 32 << 20
+if TYPE_CHECKING:
+    from anygpu.runtime.launch import Launch
 
 
 def _bytes_of(data: np.ndarray) -> np.ndarray:
@@ -22,12 +21,15 @@ def _bytes_of(data: np.ndarray) -> np.ndarray:
     return data.ravel("K").view(np.uint8)
 
 
-def _pinned_place(data: np.ndarray) -> tuple[Buffer, int]:
-    return cast(tuple[Buffer, int], place_of(data))
+def _clash(uses: list[tuple[range, bool]], others: list[tuple[range, bool]]) -> bool:
+    """Each use is a range of bytes, and whether it is written."""
+    return any(a.start < b.stop and b.start < a.stop for a, x in uses for b, y in others if x or y)
 
 
 class Queue:
     """All queues of a device share its timeline, so each command follows all earlier ones of any queue."""
+
+    runs_beside_others = False
 
     def __init__(self, timeline: Timeline[Any], is_timed: bool) -> None:
         self._timeline, self._is_timed = timeline, is_timed
@@ -44,67 +46,91 @@ class Queue:
                         if self._is_timed:
                             timeline.submit()
                         batch = timeline.open_batch(self._is_timed)
-                        batch.kept += launch, frame[:]
+                        batch.kept.append(launch)
                         dispatches = self._prepare(batch, launch.binding, frame)
+                        # If its blocks were cut anew while it waited, nothing tells what it shares with the next.
+                        timeline.cut_count += timeline.has_new_cuts
+                        batch.launch_count += 1
+                        batch.cost += launch.cost
                         taken += 1
                         list(dispatches)
                         events.append(batch)
-                        if self._is_timed:
+                        if self._is_timed or (batch.cost > timeline.worth_starting and timeline.is_running_dry()):
                             timeline.submit()
                         if after_each:
                             after_each(launch)
                 except BaseException:
                     waiting.appendleft((launches[taken:], frame))
                     raise
+            timeline.has_new_cuts = False
 
     #: Nothing starts before its batch is submitted.
     launch_together = launch
 
     def _prepare(self, batch: Batch, binding: Binding, frame: list[Any]) -> Iterator[None]:
-        addresses: list[int] = []
+        numbers: list[Any] = []
         read: list[int] = []
         written: list[int] = []
+        kept = batch.kept
         for place, is_written in binding.buffers:
             if (buffer := frame[place]) is None:
-                addresses.append(0)
+                numbers.append(0)
             else:
-                addresses.append(buffer.address + frame[place + 1])
-                (written if is_written else read).append(buffer.block_at(frame[place + 1]))
-        arguments = binding.pack(*addresses, *[frame[place] for place in binding.late], binding.tail)
-        if len(arguments) > INLINE_BYTES:
-            memory = batch.host_memory(len(arguments))
-            memory[:] = np.frombuffer(arguments, np.uint8)
-            holder, offset = _pinned_place(memory)
-            arguments = struct.pack("Q", holder.address + offset)
-        batch.order(read, written)
-        return batch.dispatches(binding.pipeline, arguments, binding.groups)
+                starts, address = buffer.starts, buffer.address + frame[place + 1]
+                (written if is_written else read).append(starts[bisect(starts, address) - 1])
+                numbers.append(address)
+                kept.append(buffer)
+        for place in binding.late:
+            numbers.append(frame[place])
+        claimed = binding.claimed and [frame[place].block_at(frame[place + 1]) for place in binding.claimed]
+        batch.order(read, written, claimed, binding.distance)
+        return batch.dispatches(binding.pipeline, binding.pack(*numbers, binding.tail), binding.groups)
+
+    def note_shared_block(self, launches: Sequence[Launch], extents: Mapping[int, range]) -> None:
+        """Works out once how these launches depend on each other through the block.
+
+        To all other commands they are then only its readers, and the first of them waits for its earlier users.
+        """
+        earlier: list[list[tuple[range, bool]]] = []
+        is_claimed = False
+        for binding in (launch.binding for launch in launches):
+            places = [place for place, _ in binding.buffers if extents.get(place)]
+            uses = [(extents[place], is_written) for place, is_written in binding.buffers if place in places]
+            recent = enumerate(reversed(earlier[-MOST_LAUNCHES:]), 1)
+            binding.distance = next((distance for distance, others in recent if _clash(uses, others)), 0)
+            binding.buffers = [(place, is_written and place not in places) for place, is_written in binding.buffers]
+            if places and not is_claimed:
+                binding.claimed, is_claimed = places[:1], True
+            earlier.append(uses)
 
     def write(self, buffer: Buffer, offset: int, data: np.ndarray, *, wait: bool) -> Batch:
-        data = _bytes_of(data)
-        for start in range(0, len(data) or 1, _PIECE_BYTES):
-            piece = data[start : start + _PIECE_BYTES]
-            with self._timeline.lock:
-                if not (source := place_of(piece)):
-                    memory = self._timeline.open_batch(False).host_memory(len(piece))
-                    memory[:] = piece
-                    source = _pinned_place(memory)
-                batch = self.copy(*source, buffer, offset + start, len(piece))
-            if wait:
-                batch.wait()
-        return batch
+        return self._transfer(buffer, offset, _bytes_of(data), is_upload=True, wait=wait)
 
     def read(self, buffer: Buffer, offset: int, into: np.ndarray, *, wait: bool, after: Event | None = None) -> Batch:
-        into = _bytes_of(into)
-        for start in range(0, len(into) or 1, _PIECE_BYTES):
-            piece = into[start : start + _PIECE_BYTES]
-            with self._timeline.lock:
-                if not (target := place_of(piece)):
-                    batch = self._timeline.open_batch(False)
-                    batch.deliveries.append((piece, memory := batch.host_memory(len(piece))))
-                    target = _pinned_place(memory)
-                batch = self.copy(buffer, offset + start, *target, len(piece))
-            if wait:
-                batch.wait()
+        return self._transfer(buffer, offset, _bytes_of(into), is_upload=False, wait=wait)
+
+    def _transfer(self, buffer: Buffer, offset: int, data: np.ndarray, *, is_upload: bool, wait: bool) -> Batch:
+        """What is not pinned goes in pieces, so that the host copies one while the device copies another."""
+        timeline, pinned, previous = self._timeline, place_of(data), None
+        step = len(data) if pinned else PIECE_BYTES
+        for start in range(0, len(data) or 1, step or 1):
+            piece = data[start : start + step]
+            with timeline.lock:
+                batch = timeline.open_batch(False)
+                memory = piece if pinned else batch.host_memory(len(piece))
+                ends = (buffer, offset + start), cast(tuple[Buffer, int], place_of(memory))
+                if not pinned and is_upload:
+                    memory[:] = piece
+                elif not pinned:
+                    batch.deliveries.append((piece, memory))
+                self.copy(*ends[is_upload], *ends[not is_upload], len(piece))
+                if wait:
+                    timeline.submit()
+            if wait and previous:
+                previous.wait()
+            previous = batch
+        if wait:
+            batch.wait()
         return batch
 
     def copy(self, source: Buffer, source_offset: int, target: Buffer, target_offset: int, size: int) -> Batch:
@@ -112,7 +138,9 @@ class Queue:
             batch = self._timeline.open_batch(False)
             if size:
                 batch.kept += source, target
-                batch.order([source.block_at(source_offset)], [target.block_at(target_offset)])
+                # Launches that report faults count as the record's readers, so its readers proper must claim it.
+                read = [source.block_at(source_offset)]
+                batch.order(read, [target.block_at(target_offset)], read if target.host_address else ())
                 batch.copy(source, source_offset, target, target_offset, size)
             return batch
 

@@ -6,13 +6,19 @@ import bisect
 import threading
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-#: Each batch has this much host memory for small transfers and long arguments. What does not fit gets its own.
-SCRATCH_BYTES, _SCRATCH_ALIGNMENT = 1 << 17, 16
+#: Each batch has this much host memory for small transfers. Beyond that it borrows pieces, of which some are kept.
+SCRATCH_BYTES, _SCRATCH_ALIGNMENT, PIECE_BYTES, _SPARE_PIECES = 1 << 17, 16, 4 << 20, 8
+#: Of a batch, so that the device can start while the host records the next.
+MOST_LAUNCHES = 32
+#: Each holds a few allocations, of which a driver may allow only 4,096.
+_MOST_RUNNING = 128
+#: Launches of this cost keep a compute unit busy for longer than it takes the host to submit them.
+_WORTH_STARTING = 1 << 24
 
 
 class Buffer:
@@ -52,7 +58,10 @@ class Batch(ABC):
     """Commands that go to the device together. It is also the event of each."""
 
     def __init__(self, timeline: Timeline[Any], scratch: np.ndarray, is_timed: bool) -> None:
-        self._timeline, self.scratch, self._scratch_used = timeline, scratch, 0
+        self._timeline, self.scratch = timeline, scratch
+        #: The host memory that it has yet to use, and the pieces that it has borrowed.
+        self._room, self._pieces = scratch, list[np.ndarray]()
+        self.launch_count = self.cost = 0
         self.is_timed, self.is_closed = is_timed, False
         #: Its place on the timeline, once it is submitted.
         self.number: int | None = None
@@ -64,7 +73,8 @@ class Batch(ABC):
         self._read: set[int] = set()
         self._written: set[int] = set()
         self._cut_count = timeline.cut_count
-        self.barrier_count = 0
+        #: How many launches precede the last barrier.
+        self._fenced_count = self.barrier_count = 0
 
     @abstractmethod
     def dispatches(self, pipeline: Any, arguments: bytes, groups: int) -> Iterator[None]:
@@ -77,30 +87,34 @@ class Batch(ABC):
     def _barrier(self) -> None:
         """Makes later commands wait for earlier ones."""
 
-    def order(self, read: list[int], written: list[int]) -> None:
+    def order(self, read: list[int], written: list[int], claimed: Sequence[int] = (), distance: int = 0) -> None:
         """Makes the next command, which uses these blocks, wait if it depends on an earlier one.
 
+        It waits for all users of the `claimed` blocks, and for the launch that lies `distance` launches back.
         Once blocks have been cut anew, equal memory may have different addresses here, so it waits in any case.
         """
-        cut_count = self._timeline.cut_count
-        is_apart = (
-            self._written.isdisjoint(read) and self._written.isdisjoint(written) and self._read.isdisjoint(written)
-        )
-        if not is_apart or cut_count != self._cut_count:
+        cut_count, were_read, were_written = self._timeline.cut_count, self._read, self._written
+        if (
+            not (were_written.isdisjoint(read) and were_written.isdisjoint(written) and were_read.isdisjoint(written))
+            or 0 < distance <= self.launch_count - self._fenced_count
+            or (claimed and not were_read.isdisjoint(claimed))
+            or cut_count != self._cut_count
+        ):
             self._barrier()
-            self._read, self._written, self._cut_count = set(), set(), cut_count
+            self._read, self._written = {*read}, {*written}
+            self._cut_count, self._fenced_count = cut_count, self.launch_count
             self.barrier_count += 1
-        self._read.update(read)
-        self._written.update(written)
+        else:
+            were_read.update(read)
+            were_written.update(written)
 
     def host_memory(self, size: int) -> np.ndarray:
-        """Bytes that the device can reach until the batch has ended."""
-        start = self._scratch_used
-        if start + size > SCRATCH_BYTES:
-            self.kept.append(own := np.asarray(self._timeline.create_buffer(size, on_host=True)))
-            return own
-        self._scratch_used += size + -size % _SCRATCH_ALIGNMENT
-        return self.scratch[start : start + size]
+        """Bytes that the device can reach until the batch has ended; at most a piece."""
+        if size > len(self._room):
+            self._pieces.append(self._timeline.take_piece())
+            self._room = self._pieces[-1]
+        memory, self._room = self._room[:size], self._room[size + -size % _SCRATCH_ALIGNMENT :]
+        return memory
 
     def wait(self) -> None:
         self._timeline.wait(self)
@@ -109,7 +123,8 @@ class Batch(ABC):
         """Follows its end on the device."""
         for target, source in self.deliveries:
             target[:] = source
-        self.kept, self.deliveries = [], []
+        pieces, self._pieces, self._room, self.kept, self.deliveries = self._pieces, [], self.scratch, [], []
+        self._timeline.spare_pieces += pieces
 
 
 class Timeline[Kind: Batch](ABC):
@@ -121,10 +136,13 @@ class Timeline[Kind: Batch](ABC):
     #: What the API's calls raise. Each has a negative `code`.
     Error: type[Any]
 
-    def __init__(self) -> None:
-        self.lock = threading.RLock()
+    def __init__(self, compute_units: int = 16) -> None:
+        self.lock, self.worth_starting = threading.RLock(), _WORTH_STARTING * compute_units
+        self.spare_pieces: deque[np.ndarray] = deque(maxlen=_SPARE_PIECES)
         #: How often a buffer's blocks have changed.
         self.cut_count = 0
+        #: Whether they have since the last time that no launch was waiting to be recorded.
+        self.has_new_cuts = False
         self._open: Kind | None = None
         self._running: deque[Kind] = deque()
         self._submitted = self._ended = 0
@@ -151,14 +169,26 @@ class Timeline[Kind: Batch](ABC):
 
     def note_block(self, buffer: Buffer, start: int, stop: int) -> None:
         with self.lock:
+            self.cut_count, self.has_new_cuts = self.cut_count + 1, True
             buffer.cut(start, stop)
-            self.cut_count += 1
+
+    def take_piece(self) -> np.ndarray:
+        spare = self.spare_pieces
+        return spare.pop() if spare else np.asarray(self.create_buffer(PIECE_BYTES, on_host=True))
+
+    def is_running_dry(self) -> bool:
+        """Whether the device has nothing to do beyond the batch that it may be working on."""
+        if len(self._running) > 1:
+            self._retire()
+        return len(self._running) < 2
 
     def open_batch(self, is_timed: bool) -> Kind:
-        if self._open and self._open.is_closed:
-            # Ctrl-C has interrupted its submission.
+        if self._open and (self._open.is_closed or self._open.launch_count >= MOST_LAUNCHES):
+            # If it is closed, Ctrl-C has interrupted its submission.
             self.submit()
         if not self._open:
+            if len(self._running) >= _MOST_RUNNING:
+                self._wait_for(self._running[0].number or 0)
             self._retire()
             self._open = self._begin(is_timed)
         return self._open

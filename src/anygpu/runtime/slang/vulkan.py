@@ -10,25 +10,29 @@ from ctypes import byref, c_char, c_float, c_int32, c_uint32, c_uint64, c_void_p
 from typing import Any
 
 API_VERSION_1_2 = 1 << 22 | 2 << 12
-ERROR_OUT_OF_HOST_MEMORY, ERROR_OUT_OF_DEVICE_MEMORY, ERROR_DEVICE_LOST = -1, -2, -4
-QUEUE_COMPUTE_BIT = 2
+ERROR_OUT_OF_HOST_MEMORY, ERROR_OUT_OF_DEVICE_MEMORY, ERROR_DEVICE_LOST, ERROR_TOO_MANY_OBJECTS = -1, -2, -4, -10
+QUEUE_GRAPHICS_BIT, QUEUE_COMPUTE_BIT = 1, 2
+SHADER_FLOAT_CONTROLS_INDEPENDENCE_32_BIT_ONLY, SHADER_FLOAT_CONTROLS_INDEPENDENCE_ALL = 0, 1
+PHYSICAL_DEVICE_TYPE_DISCRETE_GPU = 2
 MEMORY_PROPERTY_DEVICE_LOCAL_BIT, MEMORY_PROPERTY_HOST_VISIBLE_BIT = 1, 2
 MEMORY_PROPERTY_HOST_COHERENT_BIT, MEMORY_PROPERTY_HOST_CACHED_BIT = 4, 8
 MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT = 2
 BUFFER_USAGE_TRANSFER_SRC_BIT, BUFFER_USAGE_TRANSFER_DST_BIT, BUFFER_USAGE_STORAGE_BUFFER_BIT = 1, 2, 0x20
-BUFFER_USAGE_SHADER_DEVICE_ADDRESS_BIT = 0x20000
+BUFFER_USAGE_UNIFORM_BUFFER_BIT, BUFFER_USAGE_SHADER_DEVICE_ADDRESS_BIT = 0x10, 0x20000
+DESCRIPTOR_TYPE_UNIFORM_BUFFER_DYNAMIC = 8
 SHADER_STAGE_COMPUTE_BIT, PIPELINE_BIND_POINT_COMPUTE, PIPELINE_CREATE_DISPATCH_BASE_BIT = 0x20, 1, 0x10
 PIPELINE_STAGE_COMPUTE_SHADER_BIT, PIPELINE_STAGE_TRANSFER_BIT, PIPELINE_STAGE_HOST_BIT = 0x800, 0x1000, 0x4000
 PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT = 0x2000
 ACCESS_MEMORY_READ_BIT, ACCESS_MEMORY_WRITE_BIT = 0x8000, 0x10000
 COMMAND_BUFFER_USAGE_ONE_TIME_SUBMIT_BIT = 1
-SEMAPHORE_TYPE_TIMELINE, QUERY_TYPE_TIMESTAMP, QUERY_RESULT_64_BIT = 1, 2, 1
+SEMAPHORE_TYPE_TIMELINE, QUERY_TYPE_TIMESTAMP, QUERY_RESULT_64_BIT, QUERY_RESULT_WAIT_BIT = 1, 2, 1, 2
 
 _TYPES: dict[str, Any] = {"": c_uint32, "wide": c_uint64, "pointer": c_void_p, "float": c_float, "text": c_char * 256}
 _ERRORS = {
     ERROR_OUT_OF_HOST_MEMORY: "out of host memory",
     ERROR_OUT_OF_DEVICE_MEMORY: "out of device memory",
     ERROR_DEVICE_LOST: "device lost",
+    ERROR_TOO_MANY_OBJECTS: "too many objects",
 }
 
 
@@ -76,9 +80,16 @@ SemaphoreCreateInfo = _structure(9, "flags")
 QueryPoolCreateInfo = _structure(11, "flags queryType queryCount pipelineStatistics")
 BufferCreateInfo = _structure(12, "flags size:wide usage", 56)
 ShaderModuleCreateInfo = _structure(16, "flags codeSize:wide pCode:pointer")
+PipelineCacheCreateInfo = _structure(17, "flags initialDataSize:wide pInitialData:pointer")
 PipelineShaderStageCreateInfo = _structure(18, "flags stage module:wide pName:pointer", 48)
 ComputePipelineCreateInfo = _structure(29, "flags stage:stage layout:wide", 96, stage=PipelineShaderStageCreateInfo)
-PipelineLayoutCreateInfo = _structure(30, "pushConstantRangeCount@32 pPushConstantRanges:pointer")
+PipelineLayoutCreateInfo = _structure(
+    30, "flags setLayoutCount pSetLayouts:pointer pushConstantRangeCount pPushConstantRanges:pointer"
+)
+DescriptorSetLayoutCreateInfo = _structure(32, "flags bindingCount pBindings:pointer")
+DescriptorPoolCreateInfo = _structure(33, "flags maxSets poolSizeCount pPoolSizes:pointer")
+DescriptorSetAllocateInfo = _structure(34, "descriptorPool:wide descriptorSetCount pSetLayouts:pointer")
+WriteDescriptorSet = _structure(35, "dstSet:wide descriptorCount@32 descriptorType pBufferInfo:pointer@48", 64)
 CommandPoolCreateInfo = _structure(39, "flags queueFamilyIndex")
 CommandBufferAllocateInfo = _structure(40, "commandPool:wide level commandBufferCount")
 CommandBufferBeginInfo = _structure(42, "flags", 32)
@@ -89,9 +100,12 @@ TimelineSemaphoreSubmitInfo = _structure(1000207003, "signalSemaphoreValueCount@
 SemaphoreWaitInfo = _structure(1000207004, "flags semaphoreCount pSemaphores:pointer pValues:pointer")
 BufferDeviceAddressInfo = _structure(1000244001, "buffer:wide")
 PushConstantRange = _structure(None, "stageFlags offset size")
+DescriptorSetLayoutBinding = _structure(None, "binding descriptorType descriptorCount stageFlags", 24)
+DescriptorPoolSize = _structure(None, "type descriptorCount")
+DescriptorBufferInfo = _structure(None, "buffer:wide offset:wide range:wide")
 BufferCopy = _structure(None, "srcOffset:wide dstOffset:wide size:wide")
 MemoryRequirements = _structure(None, "size:wide alignment:wide memoryTypeBits")
-QueueFamilyProperties = _structure(None, "queueFlags", 24)
+QueueFamilyProperties = _structure(None, "queueFlags queueCount timestampValidBits", 24)
 ExtensionProperties = _structure(None, "extensionName:text specVersion")
 MemoryType = _structure(None, "propertyFlags heapIndex")
 MemoryHeap = _structure(None, "size:wide flags")
@@ -103,8 +117,8 @@ PhysicalDeviceMemoryProperties = _structure(
 )
 PhysicalDeviceLimits = _structure(
     None,
-    "maxComputeSharedMemorySize@216 maxComputeWorkGroupInvocations@232 maxComputeWorkGroupSize:sides "
-    "timestampPeriod:float@424",
+    "maxPushConstantsSize@32 maxComputeSharedMemorySize@216 maxComputeWorkGroupInvocations@232 "
+    "maxComputeWorkGroupSize:sides timestampPeriod:float@424",
     504,
     sides=c_uint32 * 3,
 )
@@ -120,11 +134,15 @@ PhysicalDeviceVulkan11Properties = _structure(
 )
 PhysicalDeviceVulkan12Properties = _structure(
     52,
-    "driverID driverName:text driverInfo:text "
-    "shaderSignedZeroInfNanPreserveFloat32@548 shaderSignedZeroInfNanPreserveFloat64 shaderDenormPreserveFloat32@560 "
-    "shaderDenormPreserveFloat64 shaderRoundingModeRTEFloat32@584 shaderRoundingModeRTEFloat64",
+    "driverID driverName:text driverInfo:text denormBehaviorIndependence@536 roundingModeIndependence "
+    + " ".join(
+        f"shader{mode}Float{bits}"
+        for mode in ("SignedZeroInfNanPreserve", "DenormPreserve", "DenormFlushToZero", "RoundingModeRTE")
+        for bits in (16, 32, 64)
+    ),
     736,
 )
+PhysicalDeviceMaintenance4Properties = _structure(1000413001, "maxBufferSize:wide")
 PhysicalDeviceShaderSMBuiltinsPropertiesNV = _structure(1000154001, "shaderSMCount shaderWarpsPerSM")
 PhysicalDeviceShaderCoreProperties2AMD = _structure(1000227000, "shaderCoreFeatures activeComputeUnitCount")
 PhysicalDeviceFeatures = _structure(None, "shaderFloat64@156 shaderInt64 shaderInt16", 220)
@@ -132,8 +150,8 @@ PhysicalDeviceFeatures2 = _structure(1000059000, "features:core", core=PhysicalD
 PhysicalDeviceVulkan11Features = _structure(49, "storageBuffer16BitAccess", 64)
 PhysicalDeviceVulkan12Features = _structure(
     51,
-    "storageBuffer8BitAccess@24 shaderBufferInt64Atomics@36 shaderSharedInt64Atomics shaderInt8@48 "
-    "timelineSemaphore@164 bufferDeviceAddress",
+    "storageBuffer8BitAccess@24 shaderBufferInt64Atomics@36 shaderSharedInt64Atomics shaderFloat16 shaderInt8 "
+    "timelineSemaphore@164 bufferDeviceAddress vulkanMemoryModel@180 vulkanMemoryModelDeviceScope",
     208,
 )
 
@@ -142,15 +160,17 @@ _SIGNATURES = """
     CreateInstance:rppp EnumeratePhysicalDevices:rqpp EnumerateDeviceExtensionProperties:rqppp
     GetPhysicalDeviceProperties:-qp GetPhysicalDeviceProperties2:-qp GetPhysicalDeviceFeatures2:-qp
     GetPhysicalDeviceMemoryProperties:-qp GetPhysicalDeviceQueueFamilyProperties:-qpp
-    CreateDevice:rqppp GetDeviceQueue:-qiip QueueSubmit:rqipq
+    CreateDevice:rqppp GetDeviceProcAddr:pqp GetDeviceQueue:-qiip QueueSubmit:rqipq
     CreateSemaphore:rqppp WaitSemaphores:rqpq GetSemaphoreCounterValue:rqqp
     CreateBuffer:rqppp DestroyBuffer:-qqp GetBufferMemoryRequirements:-qqp GetBufferDeviceAddress:qqp
     AllocateMemory:rqppp FreeMemory:-qqp BindBufferMemory:rqqqq MapMemory:rqqqqip
     CreateShaderModule:rqppp DestroyShaderModule:-qqp
+    CreateDescriptorSetLayout:rqppp CreateDescriptorPool:rqppp AllocateDescriptorSets:rqpp UpdateDescriptorSets:-qipip
+    CreatePipelineCache:rqppp GetPipelineCacheData:rqqpp DestroyPipelineCache:-qqp
     CreatePipelineLayout:rqppp CreateComputePipelines:rqqippp DestroyPipeline:-qqp
     CreateCommandPool:rqppp ResetCommandPool:rqqi AllocateCommandBuffers:rqpp BeginCommandBuffer:rqp EndCommandBuffer:rq
     CreateQueryPool:rqppp GetQueryPoolResults:rqqiiqpqi CmdResetQueryPool:-qqii CmdWriteTimestamp:-qiqi
-    CmdBindPipeline:-qiq CmdPushConstants:-qqiiip CmdDispatch:-qiii CmdDispatchBase:-qiiiiii
+    CmdBindPipeline:-qiq CmdBindDescriptorSets:-qiqiipip CmdPushConstants:-qqiiip CmdDispatchBase:-qiiiiii
     CmdCopyBuffer:-qqqip CmdPipelineBarrier:-qiiiipipip
 """
 _LETTERS: dict[str, Any] = {"-": None, "r": c_int32, "i": c_uint32, "q": c_uint64, "p": c_void_p}
@@ -173,6 +193,12 @@ def loader() -> Any:
         if letters[0] == "r":
             function.errcheck = _checked
     return library
+
+
+def command(device: int, name: str) -> Any:
+    """A function that records a command, straight from the driver. It is too brief to give up Python's lock."""
+    known = getattr(loader(), name)
+    return ctypes.PYFUNCTYPE(None, *known.argtypes)(loader().vkGetDeviceProcAddr(device, name.encode()))
 
 
 def fetched(function: Callable[..., Any], *arguments: Any) -> int:
