@@ -83,6 +83,9 @@ def run_on_cpu(op: Operator, args: Any, kwargs: dict[str, Any], device: torch.de
     try:
         result = op(*host_args, **host_kwargs)
     except NotImplementedError:
+        if op.namespace == "aten" and dispatcher.is_for_cuda_alone(op):
+            problem = f"anygpu cannot run {op.name()}" + (f" ({reason})" if reason else "")
+            raise NotImplementedError(f"{problem}, which PyTorch has for CUDA and not for the CPU") from None
         if op.namespace != NAME:
             raise
         # One of our own, which the CPU may lack. PyTorch's operator that it serves can go there instead.

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd.graph import increment_version
 
-from anygpu.backend import aliasing, expanded, fallback, variants
+from anygpu.backend import aliasing, complex_halves, expanded, fallback, variants
 from anygpu.backend.deferring import queue
 from anygpu.backend.deferring.step import Step, Traits
 from anygpu.backend.device import devices, generators, storage
@@ -82,7 +82,13 @@ def _resize_outputs(op: Operator, layouts: dict[str, torch.Tensor], args: Any, k
 
 def _on_cpu(op: Operator, device: torch.device, obstacle: Exception) -> Routine:
     reason = fallback.reason_for(obstacle)
-    return lambda args, kwargs, *_: fallback.run_on_cpu(op, args, kwargs, device, reason)
+
+    def routine(args: Any, kwargs: Any, *_: Any) -> Any:
+        if (results := complex_halves.layouts(op, args, kwargs)) is not None:
+            return complex_halves.run(op, args, kwargs, results)
+        return fallback.run_on_cpu(op, args, kwargs, device, reason)
+
+    return routine
 
 
 class Call(NamedTuple):

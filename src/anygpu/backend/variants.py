@@ -11,7 +11,8 @@ from anygpu.backend.private.dispatcher import Operator
 
 # Their schemas do not admit that they update these arguments.
 _UNDECLARED_WRITES = dict.fromkeys(
-    (aten.native_batch_norm, aten.batch_norm_gather_stats_with_counts), ("running_mean", "running_var")
+    (aten.native_batch_norm, aten.batch_norm_gather_stats, aten.batch_norm_gather_stats_with_counts),
+    ("running_mean", "running_var"),
 ) | {aten._saturate_weight_to_fp16: ("weight",)}
 # An `out` variant takes these from its output.
 _FACTORY_OPTIONS = frozenset({"dtype", "layout", "device", "pin_memory"})

@@ -50,7 +50,7 @@ def whole_numbers(shape, way):
 #: The operands' shapes and the offsets. There are empty groups, and a remainder after the last.
 CASES = {
     "rows": ((600, 72), (5, 72, 136), (0, 3, 3, 560, 597)),
-    "a few rows": ((14, 264), (6, 264, 264), (0, 1, 1, 11, 13, 13)),
+    "a few rows": ((24, 264), (6, 264, 264), (0, 1, 1, 19, 23, 23)),
     "single rows": ((4, 264), (9, 264, 264), (0, 1, 1, 1, 3, 3, 3, 4, 4)),
     "odd rows": ((45, 37), (3, 37, 21), (20, 20, 45)),
     "a few odd rows": ((5, 301), (3, 301, 263), (3, 3, 4)),

@@ -18,7 +18,6 @@ def _writes_over_an_input(sample):
     return out is not None and out in inputs
 
 
-_COMPLEX_HALF = "complex numbers in half precision have no kernels"
 RULES = [
     Rule(
         "empty empty_like empty_permuted empty_strided new_empty new_empty_strided resize_ resize_as_",
@@ -79,8 +78,6 @@ RULES = [
         falls_back=True,
     ),
     Rule("matrix_exp", "the CPU's results are NaN", dtypes="float16", skip=True),
-    Rule("chalf", _COMPLEX_HALF, falls_back=True),
-    Rule("complex view_as_complex", _COMPLEX_HALF, dtypes="float16", falls_back=True),
     Rule(
         "kthvalue topk",
         "of equal elements any one's index may be given, so only the values are compared",

@@ -61,6 +61,11 @@ def _dropout(x: torch.Tensor, probability: float, train: bool | None) -> tuple[t
     return x * kept * (0.0 if probability == 1 else 1 / (1 - probability)), kept
 
 
+@decomposes(aten._masked_scale.default)
+def _masked_scale(x: torch.Tensor, mask: torch.Tensor, scale: float) -> torch.Tensor:
+    return x * mask * scale
+
+
 @decomposes(aten._efficientzerotensor)
 def _zeros(shape: Sequence[int], **options: Any) -> torch.Tensor:
     return torch.zeros(shape, dtype=options.get("dtype"), device="meta")

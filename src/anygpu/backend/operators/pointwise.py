@@ -49,6 +49,7 @@ for _target, _name in {aten.ceil: "ceil", aten.floor: "floor", aten.trunc: "trun
     _plain(_target, functions.builtin(_name, identity_on_integers=True), on_bool=False)
 _function: Any
 for _target, _function in {
+    aten.abs: functions.absolute,
     aten.mul: combines.multiply,
     aten.maximum: combines.larger,
     aten.minimum: combines.smaller,
@@ -62,7 +63,6 @@ for _target, _function in {
 }.items():
     _plain(_target, _function)
 for _target, _function in {
-    aten.abs: functions.absolute,
     aten.neg: functions.negate,
     aten.relu: functions.relu,
     aten.lerp: functions.interpolate,

@@ -5,6 +5,8 @@ Channels are the second axis. Statistics of half precision are float32.
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -52,6 +54,13 @@ def _joint_statistics(
         if running is not None:
             running.copy_(widened(running) * (1 - momentum) + present * momentum)
     return mean, (squares / total + eps).rsqrt()
+
+
+@decomposes(aten.batch_norm_gather_stats)
+def _joint_statistics_of_equal_ranks(x: Tensor, means: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
+    return aten.batch_norm_gather_stats_with_counts(
+        x, means, *args[:-1], widened(means).new_full(means.shape[:1], args[-1])
+    )
 
 
 @decomposes(aten.batch_norm_elemt)

@@ -105,6 +105,11 @@ def takes_backend_kernel(op: Operator) -> bool:
     return is_dispatched(op) and (not has(_Key.CompositeImplicitAutograd) or has(_Key.CPU))
 
 
+def is_for_cuda_alone(op: Operator) -> bool:
+    has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+    return has(_Key.CUDA) and not has(_Key.CPU)
+
+
 def composite(op: Operator) -> Callable[..., Any] | None:
     """PyTorch's C++ kernel that serves every device by calling other operators."""
     key = next((key for key in _ALIASES if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)), None)

@@ -14,9 +14,9 @@ from anygpu.lang.capabilities import Capabilities
 from anygpu.lang.dtypes import DType
 
 #: With more in the average group, a CPU does better to pack each matrix.
-_FEW_ROWS = 4
+_FEW_ROWS = 16
 #: The block of `FewRowsSchedule`, whose sums stay in the second cache.
-_FEW_ROWS_BLOCK = 8, 2048
+_FEW_ROWS_BLOCK = 16, 2048
 _BLOCKS_PER_CORE = 4
 _FEWEST_COLUMNS = 64
 #: No product of this depth is split, and a grouped one must not be: adding the parts would take another launch.

@@ -15,7 +15,7 @@ from anygpu.backend.library import aten
 from anygpu.backend.operators.matmul.matrices import choices
 from anygpu.backend.operators.matmul.spectral_convolution import SpectralConvolution
 from anygpu.backend.operators.own_operators import memory_format_of
-from anygpu.backend.operators.table import Call, lowers, require
+from anygpu.backend.operators.table import Call, decomposes, lowers, require
 from anygpu.compiler.combines import SUM
 from anygpu.compiler.graph import Node
 from anygpu.compiler.index import dense_strides
@@ -53,6 +53,11 @@ def _forward(call: Call, x: Node, weight: Node, bias: Node | None, *settings: An
     return result
 
 
+@decomposes(aten._conv_depthwise2d, aten.conv_depthwise3d)
+def _depthwise(x: torch.Tensor, weight: torch.Tensor, taps: Any, bias: Any, *geometry: Any) -> torch.Tensor:
+    return aten.convolution.default(x, weight, bias, *geometry, False, [0] * len(taps), x.size(1))
+
+
 def _backward_meta(gradient: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, *args: Any) -> tuple[Any, ...]:
     results = _laid_out(x.shape, x, weight), _laid_out(weight.shape, x, weight), x.new_empty(gradient.shape[1])
     return tuple(result if wanted else None for result, wanted in zip(results, args[-1], strict=True))
@@ -63,7 +68,10 @@ def _backward(
     call: Call, gradient: Node, x: Node, weight: Node, bias_shape: Any, *settings: Any
 ) -> tuple[Node | None, Node | None, Node | None]:
     stride, padding, dilation, transposed, _, groups, wanted = settings
-    expected = aten.convolution.default(*call.meta_args[1:3], None, *settings[:-1])
+    if groups == weight.shape[1] == 1 and not transposed:
+        # PyTorch's gradient of the depthwise operators names one group, whatever their number.
+        groups = x.shape[1]
+    expected = aten.convolution.default(*call.meta_args[1:3], None, *settings[:-2], groups)
     require(gradient.shape == expected.shape and gradient.dtype is x.dtype is weight.dtype)
     geometry = stride, padding, dilation, groups
     options = *geometry, transposed, *choices(call.graph, x.dtype)

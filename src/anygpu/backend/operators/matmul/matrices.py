@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -37,6 +38,10 @@ def _scaled(value: Expr, factor: Number) -> Expr:
 @lowers(aten.mm.default, aten.bmm.default, aten.mv.default, aten.dot.default, aten.vdot.default)
 def product(call: Call, a: Node, b: Node, addend: Node | None = None, beta: Number = 1, alpha: Number = 1) -> Node:
     require(all(node.dtype is call.dtype for node in (a, b, addend or a)) and call.dtype is not bool_)
+    return _product(call, a, b, addend, beta, alpha)
+
+
+def _product(call: Call, a: Node, b: Node, addend: Node | None = None, beta: Number = 1, alpha: Number = 1) -> Node:
     require(a.shape[:-2] == b.shape[:-2] and a.shape[-1] == b.shape[max(b.rank - 2, 0)])
     batch, rows = variables(a.shape[:-2]), variables(a.shape[-2:-1])
     depth, columns = variables(a.shape[-1:]), variables(b.shape[-1:] if b.rank > 1 else ())
@@ -59,6 +64,25 @@ def product(call: Call, a: Node, b: Node, addend: Node | None = None, beta: Numb
 @lowers(aten.addmm.default, aten.baddbmm.default, aten.addmv.default)
 def _multiply_and_add(call: Call, addend: Node, a: Node, b: Node, beta: Number = 1, alpha: Number = 1) -> Node:
     return product(call, a, b, addend, beta, alpha)
+
+
+def _result_in(rank: int, *args: Any, **_: Any) -> torch.Tensor:
+    """CUDA's rules for a product with `out_dtype`."""
+    *addends, a, b, dtype = args
+    is_widened = dtype == torch.float32 and a.dtype in (torch.float16, torch.bfloat16)
+    require(dtype == a.dtype or is_widened, "out_dtype must be that of the operands, or float32 for half precision")
+    require(a.dtype == b.dtype != torch.bool, "the operands must have one dtype, of numbers")
+    require(all(each.dtype in (a.dtype, dtype) for each in addends), "the addend must have their dtype or out_dtype")
+    fit = a.ndim == b.ndim == rank and a.shape[:-2] == b.shape[:-2] and a.size(-1) == b.size(-2)
+    require(fit, "the operands' shapes cannot be multiplied")
+    return a.new_empty((*a.shape[:-1], b.size(-1)), dtype=dtype)
+
+
+@lowers(aten.mm.dtype, aten.addmm.dtype, meta=functools.partial(_result_in, 2))
+@lowers(aten.bmm.dtype, aten.baddbmm.dtype, meta=functools.partial(_result_in, 3))
+def _product_in(call: Call, *args: Any, **factors: Number) -> Node:
+    *addends, a, b, _ = args
+    return _product(call, a, b, *addends, **factors)
 
 
 @primitive(product)
