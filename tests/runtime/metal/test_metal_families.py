@@ -1,5 +1,7 @@
 """Every family's known answers, printed as Metal, compiled against a stand-in for its library, and run."""
 
+from dataclasses import replace
+
 import pytest
 
 from anygpu.families import verdicts
@@ -15,6 +17,8 @@ _MARKS = {"loops": pytest.mark.slow, "scatter": pytest.mark.slow}
 )
 def test_a_family_gives_its_known_answers_as_metal(mac, family, monkeypatch):
     monkeypatch.setattr(programs, "_SAFER", ())
-    for answer in family.known_answers(mac.capabilities).values():
-        verdicts.answered(answer, mac.capabilities, mac)
+    # Under a profile, and with few cores, the answers have sizes that suit a CPU.
+    limits = replace(mac.capabilities, compute_units=2, identity=mac.capabilities.identity._replace(profile="apple"))
+    for answer in family.known_answers(limits).values():
+        verdicts.answered(answer, limits, mac)
     assert mac.launch_count

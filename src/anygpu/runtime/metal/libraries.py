@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import platform
-import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -23,7 +22,7 @@ _CORES, _PLAIN_CORES = {"Pro": 16, "Max": 32, "Ultra": 64}, 8
 
 
 def installed() -> list[str]:
-    return [SYSTEM] if sys.platform == "darwin" else []
+    return [SYSTEM] if platform.mac_ver()[0] else []
 
 
 def embedded() -> None:
