@@ -33,7 +33,7 @@ _REPAIRS = (
 #: A fence publishes only what passes through coherent pointers. Atomic operations take plain ones.
 _COHERENCE = (
     (r"\((atomic_\w+) device\*\)\(", r"(device \1*)(ulong)("),
-    (r"\b(?!Given)(\w+) device\*", r"coherent(device) device \1*"),
+    (r"(\w+) device\*", r"coherent(device) device \1*"),
 )
 
 
