@@ -40,6 +40,12 @@ FOR_COMPILING: Names = {
     "torch._higher_order_ops.wrap": "tag_activation_checkpoint",
     "torch._guards": "TracingContext.get",
 }
+FOR_FLEX_ATTENTION: Names = {
+    "torch._dynamo._trace_wrapped_higher_order_op": "TransformGetItemToIndex",
+    "torch._subclasses.fake_tensor": "FakeTensorMode",
+    "torch.nn.attention.flex_attention": """_ModificationType _WARNINGS_SHOWN _convert_mask_to_block_mask
+        _create_sparse_block_from_block_mask _get_mod_type""",
+}
 #: Not every build of PyTorch has `torch.distributed`, or gloo.
 FOR_GROUPS: Names = {"torch.distributed:ProcessGroup": "_get_backend _register_backend _set_default_backend"}
 FOR_GLOO: Names = {"torch.distributed:ProcessGroupGloo._Options": "_devices _timeout"}

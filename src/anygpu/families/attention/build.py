@@ -18,21 +18,25 @@ from anygpu.compiler.instructions import index_type
 from anygpu.compiler.steps import Handwritten
 from anygpu.families.attention import masks, passes, settings, space
 from anygpu.families.attention.block import AttentionSchedule
+from anygpu.families.attention.functions import Code, Functions, mask_with_blocks
 from anygpu.families.attention.operands import SIZE_MULTIPLE, SUMMARY_SIZE, Heads
-from anygpu.families.attention.problem import DROPOUT_BITS, Dropout, Grid, Problem, Share
+from anygpu.families.attention.problem import DROPOUT_BITS, Dropout, Grid, Problem, Report, Share
 from anygpu.families.launching import flattened
 from anygpu.families.matmul import three_pieces
-from anygpu.lang.arguments import Buffer, Divisor, Parameter
+from anygpu.lang.arguments import FAULT, Buffer, Divisor, Parameter
 from anygpu.lang.capabilities import Capabilities
-from anygpu.lang.dtypes import DType, bfloat16, bool_, float32, int32
+from anygpu.lang.dtypes import DType, bfloat16, bool_, float32, int32, int64
 from anygpu.lang.formulas import gcd
 from anygpu.lang.kernel import KernelCall
 from anygpu.lang.streams.staged import VECTOR_BYTES
 from anygpu.lang.values import Value, call, decode_half, where
+from anygpu.runtime.errors import fault_code
+from anygpu.runtime.findings import BLOCK_MAPS
 
 #: Operands that are split stay below this. A term of a gradient has three of them as factors, and must not overflow
 #: though it is `three_pieces.LIFT` times too large.
 _LARGEST_SPLIT = 2.0**24
+_BAD_INDEX = "a score or mask function of attention indexed a tensor out of range"
 
 
 #: Replaces some of the default schedules of a problem.
@@ -45,8 +49,16 @@ class Options(NamedTuple):
     seed: Node | None
     dropout: float
     is_causal: bool
-    #: Above zero.
+    #: Above zero, unless a function changes the scores.
     scale: float
+    #: In place of a mask, causality and dropout.
+    functions: Functions | None = None
+
+    @property
+    def to_exponent(self) -> float:
+        """From a peak of the softmax to an exponent of two."""
+        is_scaled = (self.mask and self.mask.dtype is not bool_) or (self.functions and self.functions.score)
+        return math.log2(math.e) * (1 if is_scaled else self.scale)
 
 
 def _rounded_up(size: int) -> int:
@@ -155,7 +167,6 @@ class _Attention:
 
     def _problem(self, share: Share | None) -> Problem:
         sizes, options = self._sizes, self._options
-        is_added = options.mask and options.mask.dtype is not bool_
         return Problem(
             queries=Parameter(sizes.queries, name="queries"),
             keys=Parameter(sizes.keys, name="keys"),
@@ -163,7 +174,7 @@ class _Attention:
             group=Divisor.of(sizes.heads // sizes.key_heads),
             lookahead=Parameter(self._lookahead, name="lookahead"),
             scale=Parameter(options.scale, float32, "scale"),
-            to_exponent=Parameter(math.log2(math.e) * (1 if is_added else options.scale), float32, "to_exponent"),
+            to_exponent=Parameter(options.to_exponent, float32, "to_exponent"),
             mask=masks.Mask.of(options.mask) if options.mask else None,
             dropout=_dropout(options.seed, options.dropout) if options.seed else None,
             share=share,
@@ -184,12 +195,38 @@ class _Attention:
         yield plain, self._problem(Share(flags, wanted=True)), rows
 
     def _visits(self, schedule: AttentionSchedule, *, by_key: bool) -> masks.Visits | None:
-        sizes, mask = self._sizes, self._options.mask
-        if not (mask and settings.maps_masks(sizes, self._graph.capabilities)):
+        mask, blocks = self._options.mask, self._options.functions and self._options.functions.blocks
+        if blocks and BLOCK_MAPS not in self._graph.capabilities.turned_off:
+            states = masks.listed_map(blocks)
+        elif mask and settings.maps_masks(self._sizes, self._graph.capabilities):
+            states = masks.block_map(mask)
+        else:
             return None
-        own, other = (sizes.keys, sizes.queries) if by_key else (sizes.queries, sizes.keys)
-        sides = masks.Side(own, schedule.rows), masks.Side(other, schedule.step)
-        return masks.visits(masks.visit_lists(masks.block_map(mask), *sides, self._lookahead, by_key=by_key))
+        sides = self._sides(schedule, by_key=by_key)
+        return masks.visits(masks.visit_lists(states, *sides, self._lookahead, by_key=by_key))
+
+    def _sides(self, schedule: AttentionSchedule, *, by_key: bool) -> tuple[masks.Side, masks.Side]:
+        """The one that a pass owns, and the other."""
+        blocks, order = self._options.functions and self._options.functions.blocks, -1 if by_key else 1
+        own, other = (self._sizes.queries, self._sizes.keys)[::order]
+        own_cell, other_cell = blocks.size[::order] if blocks else (None, None)
+        return masks.Side(own, schedule.rows, own_cell), masks.Side(other, schedule.step, other_cell)
+
+    def _for_pass(self, problem: Problem, schedule: AttentionSchedule, kernel: Callable[..., None]) -> Problem:
+        by_key, functions = kernel in (passes.key_gradients, passes.all_gradients), self._options.functions
+        problem = problem._replace(visits=self._visits(schedule, by_key=by_key))
+        if functions is None:
+            return problem
+        mask, sides = functions.mask, self._sides(schedule, by_key=by_key)
+        straddles = any(cell and cell < length and cell % part for length, part, cell in sides)
+        if functions.blocks and (straddles or not problem.visits):
+            mask = mask_with_blocks(functions)
+        # The forward pass alone reports bad indices, and alone needs no slope.
+        unused: dict[str, Any] = {"slope" if kernel is passes.attend else "is_valid": None}
+        codes = [f and Code.of(f._replace(**unused), functions.pair, by_key=by_key) for f in (mask, functions.score)]
+        if any(code and code.is_checked for code in codes):
+            problem = problem._replace(report=Report(Buffer(FAULT, int64, "fault"), Parameter(fault_code(_BAD_INDEX))))
+        return problem._replace(mask_function=codes[0], score_function=codes[1])
 
     def add(
         self,
@@ -211,8 +248,7 @@ class _Attention:
         head_bytes = sizes.keys * (sizes.key_size + sizes.value_size) * self._dtype.size
         band = settings.band(batch * heads, head_bytes, graph.capabilities)
         grid = Grid(*map(Divisor.of, (heads, turns, band)))
-        by_key = kernel in (passes.key_gradients, passes.all_gradients)
-        problem = inputs[0]._replace(visits=self._visits(schedule, by_key=by_key))
+        problem = self._for_pass(inputs[0], schedule, kernel)
         arguments = schedule, grid, problem, *inputs[1:], *(result and _heads(result) for result in results)
         launch = KernelCall(kernel, arguments, batch * heads * turns, schedule.group_size)
         storages = tuple(graph.realize(result).storage for result in (*written, *also_writes))
@@ -237,10 +273,12 @@ def _summary_entry(place: Value, peak: Value, log_total: Value, delta: Value) ->
     return where(place.equals(0), peak, where(place.equals(1), log_total, delta))
 
 
-def _summaries(upstream: Node, output: Node, softmax: Node) -> Node:
+def _summaries(upstream: Node, output: Node, softmax: Node, of_totals: Node | None) -> Node:
     graph = upstream.graph
     products = graph.map(combines.multiply, float32, graph.cast(upstream, float32), graph.cast(output, float32))
     delta = graph.reduce(combines.SUM, products, [3], keepdim=False)
+    if of_totals:
+        delta = graph.map(Value.__sub__, float32, delta, of_totals)
 
     def element(index: Index) -> Expr:
         of_softmax = (softmax.at((*index[:3], Affine(constant=column))) for column in range(2))
@@ -275,16 +313,23 @@ def gradients(
     like: Sequence[Node],
     capabilities: Capabilities,
     tune: Tune = space.tuned,
+    of_totals: Node | None = None,
 ) -> list[Node]:
-    """Of the query, key and value in `inputs`, in the empty nodes `like` if those suit the kernels."""
+    """Of the query, key and value in `inputs`, in the empty nodes `like` if those suit the kernels.
+
+    `of_totals` is the gradient of each row's log-sum-exp.
+    """
     query, key, value = inputs
     attention = _Attention(query, value, options, capabilities, tune)
     routes = list(attention.routes(query, key, value, upstream))
     first = routes[0][0].by_query
     # Where the pass for the queries finds the summaries, it spares a launch that reads the upstream gradient once more.
-    saved = passes.Saved(_heads(_as_rows(output)), _heads(flattened(softmax))) if first and first.overlaps else None
+    finds_summaries = first and first.overlaps and not of_totals
+    saved = passes.Saved(_heads(_as_rows(output)), _heads(flattened(softmax))) if finds_summaries else None
     summaries = (
-        query.graph.empty((*query.shape[:3], SUMMARY_SIZE), float32) if saved else _summaries(upstream, output, softmax)
+        query.graph.empty((*query.shape[:3], SUMMARY_SIZE), float32)
+        if saved
+        else _summaries(upstream, output, softmax, of_totals)
     )
     of_query, of_key, of_value = (_room_for(result) for result in like)
     for schedules, problem, (*operands, gradient) in routes:

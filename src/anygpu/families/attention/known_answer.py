@@ -1,18 +1,22 @@
-"""Attention and its gradients on random operands, compared with float64; and the map of a mask's blocks."""
+"""Attention and its gradients on random operands, compared with float64; with functions; and a mask's map of blocks."""
 
 from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
+from anygpu.compiler.expressions import Apply, Position, cast
 from anygpu.compiler.graph import Node
 from anygpu.families.attention import build, masks, space
+from anygpu.families.attention.functions import Function, Functions, Pair, safe_entry
 from anygpu.families.attention.settings import LEAST_SPLIT_WORK
-from anygpu.families.trial import ROUNDING, Trial
-from anygpu.lang.dtypes import DType, bool_
+from anygpu.families.trial import ROUNDING, Trial, compare
+from anygpu.lang.dtypes import DType, bool_, float32, int32
 from anygpu.runtime.device import Device
 from anygpu.runtime.examiner import Fault
 
@@ -23,6 +27,19 @@ _TOLERANCE = 16
 _WRONG = "computed a known answer wrongly"
 
 
+def _exact(
+    given: Sequence[np.ndarray], scores: np.ndarray, scale: float, slopes: np.ndarray | float
+) -> tuple[np.ndarray, list[np.ndarray]]:
+    """Each row's softmax; and the output and the gradients. `slopes` are those of the scaled scores by Q Kᵀ."""
+    query, key, value, upstream = given
+    peaks = scores.max(1, keepdims=True)
+    weights = np.exp((scores - peaks) * scale)
+    weights /= (totals := weights.sum(1, keepdims=True))
+    output = weights @ value
+    changes = slopes * weights * (upstream @ value.T - (upstream * output).sum(1, keepdims=True))
+    return np.hstack([peaks, np.log2(totals)]), [output, changes @ key, changes.T @ query, weights.T @ upstream]
+
+
 class KnownAttention:
     """A batch that repeats one head. Its passes can be built on any schedules, each in a graph of its own."""
 
@@ -31,15 +48,9 @@ class KnownAttention:
         self._options = build.Options(None, None, 0, is_causal, scale := 1 / math.sqrt(sizes[0]))
         trial = Trial(device)
         self._given = [trial.normal(length, size, dtype=dtype) for size in (sizes[0], *sizes, sizes[1])]
-        query, key, value, upstream = self._given
+        query, key = self._given[:2]
         scores = np.where(np.tri(length, dtype=bool) | (not is_causal), query @ key.T, -np.inf)
-        peaks = scores.max(1, keepdims=True)
-        weights = np.exp((scores - peaks) * scale)
-        weights /= (totals := weights.sum(1, keepdims=True))
-        output = weights @ value
-        changes = scale * weights * (upstream @ value.T - (upstream * output).sum(1, keepdims=True))
-        self._softmax = np.hstack([peaks, np.log2(totals)])
-        self._exact = [output, changes @ key, changes.T @ query, weights.T @ upstream]
+        self._softmax, self._exact = _exact(self._given, scores, scale, scale)
 
     def compile(
         self, *, forward: bool, backward: bool, tune: build.Tune = space.tuned
@@ -85,6 +96,35 @@ def attend(
     launch, error = known.compile(forward=True, backward=True)
     launch()
     return error()
+
+
+def with_functions(device: Device) -> float:
+    """Scores times a factor that their distance looks up, under causality within listed blocks of an odd size."""
+    trial, length, size, block, scale = Trial(device), 150, 16, 40, 0.25
+    given, factors = [trial.normal(length, size) for _ in range(4)], trial.normal(length)
+    down, across = np.indices((length, length))
+    rows = np.arange(-(-length // block), dtype=np.int32).reshape(1, 1, -1)
+    # The block on the diagonal is partial, and the one before it is full.
+    lists = np.ones_like(rows), rows[..., None], np.minimum(rows, 1), rows[..., None] - 1
+    is_seen = (across <= down) & (down // block - across // block <= 1)
+    slopes = scale * factors[down - across]
+    _, exact = _exact(given, np.where(is_seen, given[0] @ given[1].T * slopes, -np.inf), 1, slopes)
+
+    pair = Pair((1, 1, length, length))
+    positions = [cast(Position(entry), int32) for entry in pair.index[2:]]
+    distance, is_valid = safe_entry(Apply(operator.sub, int32, *positions), length)
+    factor = trial.given(factors.astype(np.float32)).at([distance])
+    score = Function(Apply(operator.mul, float32, pair.score, factor), factor, is_valid)
+    blocks = masks.BlockLists((block, block), rows.size, tuple(trial.given(each.copy(), int32) for each in lists))
+    functions = Functions(pair, score, Function(Apply(operator.ge, bool_, *positions)), blocks)
+    options = build.Options(None, None, 0, False, scale, functions)
+    *operands, upstream = (trial.given(each.astype(np.float32).reshape(1, 1, length, size)) for each in given)
+    like, *blanks = (trial.blank(1, 1, length, size) for _ in given)
+    # The matrix units have proofs of their own, and no part in the functions.
+    capabilities = replace(device.capabilities, instructions=frozenset())
+    output, softmax = build.attend(*operands, options, like, capabilities)  # type: ignore[call-arg]
+    found = trial.run(output, *build.gradients(upstream, operands, output, softmax, options, blanks, capabilities))
+    return compare((each[0, 0] for each in found), exact)
 
 
 def visits(device: Device) -> None:

@@ -2,7 +2,7 @@
 
 The map has a state for each square of `CELL` queries by `CELL` keys. A state is a set of flags, so that of a larger
 block is the union of its squares'. From the map, each pass gets a list of the steps that each of its blocks must visit.
-Both are made on the device.
+Both are made on the device. A mask that comes as lists of blocks has a map whose squares are those blocks.
 """
 
 from __future__ import annotations
@@ -25,11 +25,13 @@ from anygpu.lang.dtypes import bool_, int32, uint8
 from anygpu.lang.kernel import KernelCall
 from anygpu.lang.memory import Pointer, array
 from anygpu.lang.values import Int, Value, as_value, fold_lanes, lane_numbers, literal, minimum, where
+from anygpu.lang.view import is_below
 
 CELL = 64
 #: Some pair counts. Some pair's score is changed or hidden. That is other than by hiding just the keys after a query.
 SHOWS, ALTERS, IRREGULAR = 1, 2, 4
 ANY_STATE = SHOWS | ALTERS | IRREGULAR
+HIDDEN = ALTERS | IRREGULAR
 _CPU_LANES = 16
 
 
@@ -124,6 +126,38 @@ def block_map(mask: Node) -> Node:
     return graph.shared[key]
 
 
+class BlockLists(NamedTuple):
+    """For each batch, head and block of queries, the blocks of keys that it sees. Batches and heads may broadcast."""
+
+    #: A block's queries and keys.
+    size: tuple[int, int]
+    #: The blocks of keys that there are.
+    across: int
+    #: The counts and the numbers of the blocks that are seen in part, and then of any that are seen in full.
+    lists: tuple[Node, ...]
+
+
+def _mark_listed(row: Value, across: Value, lists: tuple[tuple[Pointer, Pointer, Value], ...], states: Pointer) -> None:
+    line = states + row * across
+    for block in loop(0, across, name="block"):
+        line[block] = HIDDEN
+    for (counts, numbers, length), state in zip(lists, (ANY_STATE, SHOWS), strict=False):
+        for place in loop(0, minimum(counts[row].to(row.dtype), length), name="place"):
+            block = numbers[row * length + place].to(row.dtype)
+            with when(is_below(block, across)):
+                line[block] = state
+
+
+def listed_map(blocks: BlockLists) -> Node:
+    """Like `block_map`, with a state for each of these blocks."""
+    graph, counts, numbers = blocks.lists[0].graph, blocks.lists[::2], blocks.lists[1::2]
+    if (key := (listed_map, blocks.across, *((graph.realize(n), n.shape) for n in blocks.lists))) not in graph.shared:
+        states = graph.shared[key] = graph.empty((*counts[0].shape, blocks.across), uint8)
+        lists = tuple((count, number, number.shape[3]) for count, number in zip(counts, numbers, strict=True))
+        for_each(_mark_listed, [counts[0].size], (blocks.across, lists, states), [states], cost=2 * blocks.across)
+    return graph.shared[key]
+
+
 class Visits(NamedTuple):
     """For each block, a line: its number of steps, and then each step's first row with its state in the low bits."""
 
@@ -140,6 +174,8 @@ class Side(NamedTuple):
 
     length: int
     part: int
+    #: The side of the map's squares, unless that is `CELL`.
+    cell: int | None = None
 
 
 class _Cells(NamedTuple):
@@ -147,12 +183,14 @@ class _Cells(NamedTuple):
 
     length: Value
     part: Value
+    cell: Value | None
     #: Of the map.
     stride: Value
 
     def under(self, first: Value) -> tuple[Value, Value]:
         """The squares that the part from `first` on covers."""
-        return first // CELL, (minimum(first + self.part, self.length) + (CELL - 1)) // CELL
+        cell = CELL if self.cell is None else self.cell
+        return first // cell, (minimum(first + self.part, self.length) + (cell - 1)) // cell
 
 
 def _list_visits(
@@ -196,7 +234,7 @@ def visit_lists(states: Node, own: Side, other: Side, lookahead: int, *, by_key:
     graph = states.graph
     if (key := (visit_lists, states, own, other, lookahead, by_key)) not in graph.shared:
         batch, heads, down, across = states.shape
-        blocks, steps = (ceil_div(*side) for side in (own, other))
+        blocks, steps = (ceil_div(side.length, side.part) for side in (own, other))
         lines = graph.shared[key] = graph.empty((batch, heads, blocks, 1 + steps), int32)
         strides = (across * (down > 1), int(across > 1))[:: -1 if by_key else 1]
         sides = (_Cells(*side, stride) for side, stride in zip((own, other), strides, strict=True))  # type: ignore[arg-type]

@@ -4,6 +4,8 @@ With P = softmax(scale · Q Kᵀ + mask) and O = P V, and δ the sum of dO ∘ O
 
     dV = Pᵀ dO        dS = P ∘ (dO Vᵀ - δ)        dQ = scale · dS K        dK = scale · dSᵀ Q
 
+Where a function changes the scores, dS also takes its slope as a factor.
+
 No two workgroups add to the same result. So GPUs make one pass that sums over the keys and another over the queries,
 while a CPU's few cores each take whole heads in one pass. P is rebuilt from a summary of its row: the peak, the
 logarithm of the total, and δ. The first two are kept apart, since a huge peak would swallow the other.
@@ -26,14 +28,14 @@ from anygpu.families.attention.block import (
     Visit,
 )
 from anygpu.families.attention.operands import Heads
-from anygpu.families.attention.problem import Grid, Pairs, Problem
+from anygpu.families.attention.problem import Chain, Grid, Pairs, Problem
 from anygpu.lang.control import Variable, loop
 from anygpu.lang.dtypes import float32
 from anygpu.lang.streams.rows import Matrix
 from anygpu.lang.values import Value, as_value, call, literal, minimum, multiply_add, where
 
 #: Peaks start here and not at minus infinity, so that a fully masked row gets weights of zero and not NaN.
-_LOWEST = -(2 - 2.0**-23) * 2.0**127
+LOWEST = -(2 - 2.0**-23) * 2.0**127
 
 
 class Inputs(NamedTuple):
@@ -101,7 +103,7 @@ def attend(
     own = _Queries(schedule, grid, problem)
     block, pairs = own.block, own.pairs
     query, weighted = block.hold(inputs.query.of(*own.head)), own.total(output.size)
-    peaks, totals = _for_each_row(block, _LOWEST, "peak"), _for_each_row(block, 0, "total")
+    peaks, totals = _for_each_row(block, LOWEST, "peak"), _for_each_row(block, 0, "total")
     for visit, (key, value) in own.chunks(inputs):
         scores = block.dots(query, key)
         weighted.catch_up(value)
@@ -137,6 +139,9 @@ def _probability(block: RowBlock, problem: Problem, score: Value, peak: Value, l
 
 
 def _score_gradient(pairs: Pairs, probability: Value, is_kept: Value, weight_gradient: Value, delta: Value) -> Value:
+    if pairs.has_slope:
+        # `Chain` has done the rest, while the scores were as the function takes them.
+        return probability * weight_gradient
     return probability * multiply_add(where(is_kept, weight_gradient, 0), pairs.gain, -delta)
 
 
@@ -168,8 +173,9 @@ def query_gradient(
     for visit, (key, value) in chunks:
         scores, changes = block.dots(query, key), block.dots(gradient, value)
         weighted.catch_up(key)
-        block.wait(scores if schedule.overlaps else changes)
-        pairs.apply_masks(scores, visit)
+        block.wait(scores if schedule.overlaps and not pairs.has_slope else changes)
+        with_deltas = ((cell, deltas[cell.row]) for cell in scores.cells())
+        pairs.apply_masks(scores, visit, Chain(changes, with_deltas) if pairs.has_slope else None)
         for cell in scores.cells():
             scores[cell] = _probability(block, problem, scores[cell], peaks[cell.row], log_totals[cell.row])
         block.wait(changes)
@@ -215,9 +221,11 @@ def _key_block(
             scores = block.dots(key, query)
             changes = block.dots(value, gradient) if key_sums else None
             # An overlapping schedule finds the weights during the second product, and their gradients during the third.
-            early, late = (None, changes) if schedule.overlaps and not problem.dropout else (changes, None)
+            overlaps = schedule.overlaps and not (problem.dropout or pairs.has_slope)
+            early, late = (None, changes) if overlaps else (changes, None)
             block.wait(early or scores)
-            pairs.apply_masks(scores, visit)
+            with_deltas = ((cell, entries[2]) for cell, entries in _with_summaries(block, scores, summary))
+            pairs.apply_masks(scores, visit, Chain(early, with_deltas) if early and pairs.has_slope else None)
             for cell, entries in _with_summaries(block, scores, summary):
                 probability = _probability(block, problem, scores[cell], entries[0], entries[1])
                 is_kept = pairs.is_kept(cell, visit.start)

@@ -1,17 +1,21 @@
-"""Which pairs of queries and keys count: lengths, causality, masks and dropout."""
+"""Which pairs of queries and keys count: lengths, causality, masks and dropout. And what changes their scores."""
 
 from __future__ import annotations
 
+import math
+import operator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from anygpu.families.attention.block import AttentionSchedule, Cell, Route, RowBlock, Sheet, Visit
+from anygpu.families.attention.functions import KEY, QUERY, Code
 from anygpu.families.attention.masks import Mask, Visits, is_triangle, needs_reading
 from anygpu.families.elementwise import random
 from anygpu.lang.arguments import Divisor, split_index
-from anygpu.lang.control import group_id, otherwise, when
-from anygpu.lang.dtypes import bool_, uint32, uint64
+from anygpu.lang.control import Variable, group_id, otherwise, when
+from anygpu.lang.dtypes import bool_, int32, int64, uint32, uint64
 from anygpu.lang.memory import Pointer
-from anygpu.lang.values import Value, as_value, minimum, multiply_add, unify, where
+from anygpu.lang.values import Value, as_value, fold_lanes, literal, minimum, multiply_add, unify, where
 from anygpu.lang.view import Span
 
 #: One call of the generator serves two queries by two keys, with this many bits for each pair.
@@ -34,6 +38,20 @@ class Share(NamedTuple):
     wanted: bool
 
 
+class Report(NamedTuple):
+    """Of a function that followed an index out of range."""
+
+    fault: Pointer
+    code: Value
+
+
+class Chain(NamedTuple):
+    """A sheet of dO Vᵀ, which is to take on the slope of the scores' function. Its cells come with their δ."""
+
+    changes: Sheet
+    cells: Iterable[tuple[Cell, Value]]
+
+
 class Problem(NamedTuple):
     queries: Value
     keys: Value
@@ -43,13 +61,16 @@ class Problem(NamedTuple):
     #: A query sees the keys up to this far past its own position: zero if causal.
     lookahead: Value
     scale: Value
-    #: Turns a difference of scores into an exponent of two. It includes the scale, unless an additive mask came first.
+    #: Turns a difference of scores into an exponent of two. It includes the scale, unless a mask or function did that.
     to_exponent: Value
     mask: Mask | None
     dropout: Dropout | None
     share: Share | None
     #: Where the mask has a map of blocks.
     visits: Visits | None = None
+    mask_function: Code | None = None
+    score_function: Code | None = None
+    report: Report | None = None
 
     def is_mine(self, batch: Value, key_head: Value) -> Value:
         if self.share is None:
@@ -85,6 +106,7 @@ class Pairs:
     ) -> None:
         self._problem, self._schedule, self._rows = problem, schedule, block.rows
         self._first_row, self._head, self._by_key = first_row, head, by_key
+        self.has_slope = bool(problem.score_function and problem.score_function.has_slope)
         if problem.dropout:
             self._seed = problem.dropout.seed[problem.dropout.seed_index].view(uint64)
 
@@ -128,10 +150,44 @@ class Pairs:
                 for cell in scores.cells():
                     scores[cell] *= problem.scale
 
-    def apply_masks(self, scores: Sheet, visit: Visit) -> None:
-        problem, schedule, start = self._problem, self._schedule, visit.start
+    def _through(
+        self, function: Code, scores: Sheet, start: Value, chain: Chain | None = None
+    ) -> Iterator[tuple[Cell, Value, Value]]:
+        """Each cell, whether it is hidden already, and the function's value there."""
+        problem, report = self._problem, self._problem.report if function.is_checked else None
+        own, other = (KEY, QUERY) if self._by_key else (QUERY, KEY)
+        last = {QUERY: problem.queries - 1, KEY: problem.keys - 1}
+        rows = [function.along(self._head, own, minimum(row, last[own])) for row in self._rows]
+        has_failed = Variable(literal(0, int32, self._rows[0].width), "has_failed") if report else None
+        for cell, delta in chain.cells if chain else ((cell, None) for cell in scores.cells()):
+            column, score = minimum(start + cell.column, last[other]), scores[cell]
+            value, slope, is_valid = function.at(rows[cell.row], other, column, score * problem.scale)
+            is_hidden = score.equals(-math.inf)
+            if has_failed:
+                has_failed.set(where(is_valid | is_hidden, has_failed.get(), 1))
+            if chain and delta is not None:
+                chain.changes[cell] = where(is_hidden, 0, (chain.changes[cell] - delta) * slope)
+            yield cell, is_hidden, value
+        if report and has_failed:
+            with when(fold_lanes(has_failed.get(), operator.or_).differs(0)):
+                report.fault[0] = report.code.to(int64)
+
+    def apply_masks(self, scores: Sheet, visit: Visit, chain: Chain | None = None) -> None:
+        """Hides pairs, and changes the scores of the others."""
+        problem = self._problem
         if problem.mask:
             self._add_mask(problem.mask, scores, visit)
+        if problem.mask_function:
+            with when(needs_reading(visit.state)):
+                for cell, _, is_seen in self._through(problem.mask_function, scores, visit.start):
+                    scores[cell] = where(is_seen, scores[cell], -math.inf)
+        self._hide_by_position(scores, visit)
+        if problem.score_function:
+            for cell, is_hidden, score in self._through(problem.score_function, scores, visit.start, chain):
+                scores[cell] = where(is_hidden, -math.inf, score)
+
+    def _hide_by_position(self, scores: Sheet, visit: Visit) -> None:
+        problem, schedule, start = self._problem, self._schedule, visit.start
         lookahead = where(is_triangle(visit.state), 0, problem.lookahead) if problem.visits else problem.lookahead
         length = problem.queries if self._by_key else problem.keys
         if self._by_key:

@@ -14,12 +14,20 @@ from anygpu.lang.capabilities import Capabilities
 from anygpu.lang.dtypes import DType, bfloat16, float16, float32
 from anygpu.lang.kernel import KernelCall
 from anygpu.runtime.device import Device
-from anygpu.runtime.findings import BLOCK_MAPS, FUSED_ATTENTION, MATRIX_ATTENTION, OVERLAPPED_ATTENTION, TUNED_SCHEDULES
+from anygpu.runtime.findings import (
+    BLOCK_MAPS,
+    FUSED_ATTENTION,
+    MATRIX_ATTENTION,
+    OVERLAPPED_ATTENTION,
+    PAIR_FUNCTIONS,
+    TUNED_SCHEDULES,
+)
 from anygpu.tuning import racing
 from anygpu.tuning.search import Tunable
 
 _USUAL_SIZE = 64
 _MAPS = {"maps of masks": KnownAnswer(known_answer.visits, (BLOCK_MAPS,), last_resort=BLOCK_MAPS)}
+_FUNCTIONS = {PAIR_FUNCTIONS: KnownAnswer(known_answer.with_functions, (BLOCK_MAPS,), last_resort=PAIR_FUNCTIONS)}
 
 
 def _answer(dtype: DType, key_size: int, value_size: int, *paths: str, in_pieces: bool = False) -> KnownAnswer:
@@ -70,6 +78,8 @@ def _known_answers(capabilities: Capabilities) -> Answers:
     }
     if on_units and capabilities.compensates:
         answers["float32 attention in pieces"] = _answer(float32, size, size, MATRIX_ATTENTION, in_pieces=True)
+    if PAIR_FUNCTIONS not in capabilities.turned_off:
+        answers |= _FUNCTIONS
     return {**answers, **_long_answers(capabilities), **({} if BLOCK_MAPS in capabilities.turned_off else _MAPS)}
 
 
@@ -104,6 +114,8 @@ ATTENTION = Family(
     _proofs,
     Tunable(space.TABLE, tuple(space.CLASSES), space.examples, race, serves=space.serves),
 )
+#: What must be right before the first attention with score or mask functions.
+WITH_FUNCTIONS = ATTENTION.owning(_FUNCTIONS)
 
 
 @cache

@@ -59,7 +59,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, torch.T
 
 def _differentiate(ctx: Any, upstream: torch.Tensor | None, _: None, backward: Any = BACKWARD) -> tuple[Any, ...]:
     found = (None,) * 3 if upstream is None else backward(upstream, *ctx.saved_tensors, *ctx.numbers)
-    return *found, *(None for _ in attention.Options._fields)
+    return *found, *(None for _ in _OPTIONS.split(","))
 
 
 def _refuse_second_derivative(ctx: Any, *_: Any) -> None:
@@ -99,16 +99,16 @@ def attend(*inputs: Any, is_trained: bool) -> torch.Tensor:
     return _record(*inputs) if is_trained else _forward_kernel(*inputs)[0]
 
 
-def _refuse(*arguments: Any) -> None:
+def refuse(*arguments: Any) -> None:
     """A call that no lowering serves goes to the CPU to be explained."""
     raise RuntimeError("these arguments do not suit anygpu's fused attention; call scaled_dot_product_attention")
 
 
 for _op in (FORWARD, BACKWARD):
-    torch.library.impl(_op.name(), "cpu", _refuse)
+    torch.library.impl(_op.name(), "cpu", refuse)
 
 
-def _checked(query: Node, key: Node, value: Node, arguments: Sequence[Any]) -> attention.Options:
+def checked_options(query: Node, key: Node, value: Node, arguments: Sequence[Any]) -> attention.Options:
     """Kernels trust the shapes, and these operators can be called directly."""
     options, operands = attention.Options(*arguments), (query, key, value)
     require(all(node.rank == 4 and node.size and node.dtype is query.dtype for node in operands))
@@ -122,24 +122,28 @@ def _checked(query: Node, key: Node, value: Node, arguments: Sequence[Any]) -> a
     return options
 
 
-def _proven(query: Node, value: Node, options: attention.Options) -> Capabilities:
+def check_saved(upstream: Node, query: Node, value: Node, output: Node, softmax: Node) -> None:
+    require(upstream.shape == output.shape == (*query.shape[:3], value.shape[3]))
+    require(softmax.shape == (*query.shape[:3], 2) and upstream.dtype is output.dtype is query.dtype)
+    require(softmax.dtype is float32)
+
+
+def proven(query: Node, value: Node, options: attention.Options) -> Capabilities:
     return proven_for(attention.sizes_of(query, value, options), query.dtype, query.graph.capabilities)
 
 
 @lowers(FORWARD, meta=_forward_shapes)
 def _forward(call: Call, query: Node, key: Node, value: Node, *options: Any) -> tuple[Node, Node]:
-    checked = _checked(query, key, value, options)
-    return attention.attend(query, key, value, checked, call.empty(call.result[0]), _proven(query, value, checked))
+    checked = checked_options(query, key, value, options)
+    return attention.attend(query, key, value, checked, call.empty(call.result[0]), proven(query, value, checked))
 
 
 @lowers(BACKWARD, meta=_backward_shapes)
 def _backward(
     call: Call, upstream: Node, query: Node, key: Node, value: Node, output: Node, softmax: Node, *options: Any
 ) -> list[Node]:
-    checked = _checked(query, key, value, options)
-    require(upstream.shape == output.shape == (*query.shape[:3], value.shape[3]))
-    require(softmax.shape == (*query.shape[:3], 2) and upstream.dtype is output.dtype is query.dtype)
-    require(softmax.dtype is float32)
+    checked = checked_options(query, key, value, options)
+    check_saved(upstream, query, value, output, softmax)
     like = [call.empty(result) for result in call.result]
-    capabilities = _proven(query, value, checked)
+    capabilities = proven(query, value, checked)
     return attention.gradients(upstream, (query, key, value), output, softmax, checked, like, capabilities)

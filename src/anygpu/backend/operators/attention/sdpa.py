@@ -22,7 +22,7 @@ from anygpu.runtime.device import Device
 from anygpu.runtime.findings import FUSED_ATTENTION
 
 _OP = aten.scaled_dot_product_attention.default
-_DTYPES = torch.float32, torch.float16, torch.bfloat16
+DTYPES = torch.float32, torch.float16, torch.bfloat16
 _unfused = dispatcher.composite(_OP)
 
 
@@ -38,7 +38,7 @@ def _broadcasts(shape: tuple[int, ...], to: tuple[int, ...]) -> bool:
 
 
 def _operands_suit(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, enable_gqa: bool) -> bool:
-    if not (query.dtype in _DTYPES and query.dtype == key.dtype == value.dtype):
+    if not (query.dtype in DTYPES and query.dtype == key.dtype == value.dtype):
         return False
     queries, keys, values = tuple(query.shape), tuple(key.shape), tuple(value.shape)
     if not (query.device == key.device == value.device and 2 + enable_gqa <= len(queries) == len(keys)):
@@ -59,7 +59,7 @@ def _fuses_wide(size: int, query: torch.Tensor, key: torch.Tensor) -> bool:
     return settings.fuses_wide_heads(size, scores, dtype_of(query.dtype), capabilities)
 
 
-def _is_trusted(device: Device, dtype: torch.dtype) -> bool:
+def is_trusted(device: Device, dtype: torch.dtype) -> bool:
     if FUSED_ATTENTION not in device.capabilities.turned_off:
         first_use.settle(device, record.first_use(dtype_of(dtype), bool(device.capabilities.instructions)))
     turned_off = device.capabilities.turned_off
@@ -71,7 +71,7 @@ def _can_fuse(query: torch.Tensor, key: torch.Tensor, is_trained: bool) -> bool:
     # In decoding, each new length of the keys must be planned, which costs the fused operator the least.
     is_decoding = not is_trained and query.size(-2) <= settings.FEW_QUERIES
     is_long = min(query.size(-2), key.size(-2)) >= settings.shortest_length(device.capabilities)
-    return (is_decoding or is_long) and _is_trusted(device, query.dtype)
+    return (is_decoding or is_long) and is_trusted(device, query.dtype)
 
 
 def _mask_suits(mask: torch.Tensor, query: torch.Tensor, key: torch.Tensor) -> bool:

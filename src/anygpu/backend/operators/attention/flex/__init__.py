@@ -1,0 +1,1 @@
+"""`flex_attention`: its functions are traced once, and lowered into the fused attention kernels."""
