@@ -11,9 +11,11 @@ import torch
 
 from anygpu.backend.device import devices, module
 from anygpu.backend.library import NAME
+from anygpu.backend.operators.without_float64 import lacks_float64
 from anygpu.backend.patches.registry import IMPORT, replace, wrap
 
 _KERNELIZE, _ARGUMENTS = "kernels.*kernelize", "transformers.training_args"
+_EXPERTS, _DIFFUSERS = "transformers.integrations.moe", "diffusers.utils.torch_utils"
 
 
 def _wrap(module: str, owner: str | None, name: str) -> Any:
@@ -51,6 +53,34 @@ def _training_device(original: Any, _: str) -> property:
 def _has_bfloat16(asks: Callable[[], bool]) -> bool:
     """Lets `Trainer` take `bf16=True`, which it allows only on devices that it lists."""
     return asks() or module.is_available()
+
+
+@replace(_EXPERTS, "_can_use_grouped_mm", IMPORT, after=_EXPERTS, optional=True)
+def _grouping_experts(theirs: Callable[..., bool], _: str) -> Callable[..., bool]:
+    """Keeps `grouped_mm` under `torch.compile` in any dtype. Except in bfloat16, each expert would get a launch."""
+    try:
+        torch.nn.functional.grouped_mm(*torch.empty(2, 1, 4, 4, dtype=torch.float32, device="meta"))
+    except RuntimeError:
+        # This release of PyTorch traces it in bfloat16 alone.
+        return theirs
+
+    def can_use(x: torch.Tensor, weight: torch.Tensor, *args: Any, **kwargs: Any) -> bool:
+        # PyTorch traces it only with lines of whole vectors.
+        is_whole = weight.dtype != torch.float64 and weight.size(1) % 8 == weight.size(2) % 8 == 0
+        return (weight.device.type == NAME and is_whole) or theirs(x, weight, *args, **kwargs)
+
+    return can_use
+
+
+@replace(_DIFFUSERS, "maybe_adjust_dtype_for_device", IMPORT, after=_DIFFUSERS, optional=True)
+def _narrowing_dtypes(theirs: Callable[..., torch.dtype], _: str) -> Callable[..., torch.dtype]:
+    """Gives rotary tables float32 on a device without float64, as `diffusers` does on the devices that it lists."""
+    lacks = torch.compiler.assume_constant_result(lambda device: lacks_float64(device))
+
+    def adjusted(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+        return torch.float32 if dtype == torch.float64 and lacks(device) else theirs(dtype, device)
+
+    return adjusted
 
 
 @_wrap("accelerate.state", "PartialState", "_prepare_backend")
