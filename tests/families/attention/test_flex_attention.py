@@ -75,7 +75,7 @@ def slopes_and_documents(length=150):
     return [torch.rand(4).bfloat16().float() / 8, torch.rand(2, length).mul(1.03).long().cumsum(1)]
 
 
-@slow
+@exhaustive
 def test_the_known_answer():
     known_answer.with_functions(devices.opened(NATIVE))
 
@@ -124,6 +124,31 @@ def test_the_gradients_of_captured_tensors(functions, shapes, compiles, monkeypa
     monkeypatch.setattr(slabs, "_PAIRS_IN_A_SLAB", 20000)
     tensors = operands(queries=70, keys=90) + [torch.randn(shape) for shape in shapes]
     check(functions, tensors, attend=torch.compile(flex_attention) if compiles else flex_attention)
+
+
+@exhaustive
+def test_hidden_pairs_spoil_no_gradient(monkeypatch):
+    monkeypatch.setattr(slabs, "_PAIRS_IN_A_SLAB", 20000)
+
+    def functions(gains, table):
+        # Only the reference is spared the hidden pairs' NaN and bad indices.
+        distance = (lambda q, k: (q - k).clamp(0, 39)) if table.is_cpu else (lambda q, k: q - k)
+        return (lambda old, b, h, q, k: old * table[distance(q, k)] - gains[h] * distance(q, k).log1p()), window
+
+    check(functions, [*operands(queries=70, keys=90), torch.rand(4), torch.rand(40)], block=16)
+
+
+@exhaustive
+def test_a_block_mask_from_compiled_code():
+    def attend(query, key, value, score, _, *others, **options):
+        blocks = create_block_mask(window, None, None, 150, 150, device=NATIVE)
+        return flex_attention(query, key, value, score, blocks, *others, **options)
+
+    check(lambda: (None, window), operands(), attend=torch.compile(attend, fullgraph=True), gradients=False)
+    torch.testing.assert_close(
+        torch.compile(create_block_mask)(window, None, None, 150, 150, NATIVE).to("cpu").as_tuple()[:-1],
+        create_block_mask(window, None, None, 150, 150, "cpu").as_tuple()[:-1],
+    )
 
 
 @exhaustive

@@ -14,7 +14,8 @@ from torch import Tensor, fx
 from anygpu.backend.device import devices
 from anygpu.backend.library import NAME
 from anygpu.backend.operators.attention import sdpa
-from anygpu.backend.operators.attention.flex import fused, programs, slabs
+from anygpu.backend.operators.attention.flex import fused, programs
+from anygpu.backend.operators.attention.flex.captured import GRADIENTS
 from anygpu.backend.patches.registry import IMPORT, wrap
 from anygpu.backend.private import flex
 from anygpu.backend.private.compilation import hide_from_dynamo
@@ -49,7 +50,7 @@ class FlexAttention(torch.autograd.Function):
         arguments = upstream, of_totals, *saved[:5], blocks, ctx.options[0], captured, *ctx.options[1:]
         of_operands = fused.BACKWARD(*arguments) if any(ctx.needs_input_grad[1:4]) else (None,) * 3
         wanted = [place for place, each in enumerate(is_wanted) if each]
-        of_captured = iter(slabs.CAPTURED(*arguments, wanted) if wanted else ())
+        of_captured = iter(GRADIENTS(*arguments, wanted) if wanted else ())
         return None, *of_operands, *(next(of_captured) if each else None for each in is_wanted)
 
 
@@ -82,6 +83,9 @@ def _attend(arguments: flex.Arguments) -> tuple[Tensor, Tensor, Tensor] | None:
     are_graphs = all(isinstance(each, fx.GraphModule) for each in (arguments.score_function, arguments.mask_function))
     suits = query.dtype in sdpa.DTYPES and query.numel() and value.numel() and key.size(0) in (1, query.size(0))
     if not (are_graphs and suits and max(query.size(3), value.size(3)) <= LARGEST_HEAD):
+        return None
+    # A subclass that wraps other tensors has rules for PyTorch's operator, and none for ours.
+    if any(hasattr(each, "__tensor_flatten__") for each in (query, key, value, *arguments.score_captured)):
         return None
     device = devices.opened(query.device.index)
     if not sdpa.is_trusted(device, query.dtype):

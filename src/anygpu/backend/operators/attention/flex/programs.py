@@ -46,9 +46,16 @@ class Program(NamedTuple):
     mask: fx.GraphModule | None
 
 
+#: Those before the captured ones.
+LEADING_ARGUMENTS = 6
 #: Operators name them by their place here.
 PROGRAMS: list[Program] = []
 _numbers: weakref.WeakKeyDictionary[Any, dict[Hashable, int | None]] = weakref.WeakKeyDictionary()
+
+
+def is_lookup(target: Any, args: Any) -> bool:
+    """Whether a graph's call picks one entry in each of a tensor's first dimensions."""
+    return target is aten.index.Tensor and all(index is not None and index.ndim == 0 for index in args[1])
 
 
 class _Lowering(fx.Interpreter):
@@ -93,7 +100,7 @@ class _Lowering(fx.Interpreter):
         if not isinstance(target, Operator) or target is aten.sym_size.int:
             return target(*args, **kwargs)
         require(torch.Tag.nondeterministic_seeded not in target.tags, "it draws random numbers")
-        if target is aten.index.Tensor and all(index is not None and index.ndim == 0 for index in args[1]):
+        if is_lookup(target, args):
             return self._index(*args)
         if target is aten.lift_fresh_copy.default:
             return self.scalar(self.expression(args[0]))
@@ -161,7 +168,7 @@ def _program(arguments: flex.Arguments, order: Sequence[int], examples: Sequence
     scalars = [flex.Example((), dtype, arguments.query.device) for dtype in [torch.float32] * 2 + [torch.int32] * 4]
     graphs = [flex.traced(function, [*scalars, *examples]) for function in (score, with_slope, mask)]
     is_trivial = (
-        _results(graphs[0])[0].op == "placeholder" and _results(graphs[0])[0] is next(iter(graphs[0].graph.nodes)),
+        _results(graphs[0])[0] is next(iter(graphs[0].graph.nodes)),
         _results(graphs[1])[1].op == "placeholder",
         _results(graphs[2])[0].target is aten.new_ones.default,
     )
