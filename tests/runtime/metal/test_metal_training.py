@@ -17,7 +17,10 @@ sys.modules.update(fake_metal.modules(fake_metal.Chip()))
 """
 _TRAINING = """
     import copy, torch, anygpu
-    from anygpu.runtime import discovery
+    from anygpu.runtime import choice, discovery
+
+    # Linux tells that it has no GPU, so no other API would be asked.
+    choice.is_sufficient = lambda _: False
 
     def losses(model, inputs, labels):
         optimiser = torch.optim.SGD(model.parameters(), 0.5)
