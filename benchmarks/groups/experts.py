@@ -22,7 +22,7 @@ def _routed(tokens: int, experts: int) -> torch.Tensor:
 
 
 def _product_row(form: str, tokens: int, sizes: tuple[int, int, int], dtype: torch.dtype) -> Row:
-    """Few tokens are rated by the bytes of the chosen experts, and many by their arithmetic."""
+    """NT is a layer's product, NN that of its input's gradient, and TN that of its weights' gradient."""
     (experts, columns, depth), rows = sizes, _CHOSEN * tokens
     counts = _routed(tokens, experts)
 
@@ -37,16 +37,18 @@ def _product_row(form: str, tokens: int, sizes: tuple[int, int, int], dtype: tor
         return Case(lambda: torch.nn.functional.grouped_mm(a, b, offs=ends))
 
     name = f"{str(dtype).removeprefix('torch.')} {tokens} tokens, {experts} of {columns}x{depth} {form}"
-    if rows <= 4 * experts:
-        read = int(counts.count_nonzero()) * columns * depth * dtype.itemsize
-        return Row(name, prepare, "GB/s", work=read, tolerance=_TOLERANCES[dtype])
-    return Row(name, prepare, "TFLOP/s", work=2 * rows * columns * depth, tolerance=_TOLERANCES[dtype])
+    return Row(name, prepare, "ms", tolerance=_TOLERANCES[dtype])
 
 
 def _model() -> Any:
-    sizes = {"vocab_size": 4096, "hidden_size": 512, "moe_intermediate_size": 256, "num_hidden_layers": 2}
-    heads = {"num_attention_heads": 8, "num_key_value_heads": 2}
-    config = transformers.Qwen3MoeConfig(**sizes, **heads, num_experts=64, num_experts_per_tok=_CHOSEN)
+    sizes: dict[str, Any] = {
+        "vocab_size": 4096,
+        "hidden_size": 512,
+        "moe_intermediate_size": 256,
+        "num_hidden_layers": 2,
+    }
+    sizes |= {"num_attention_heads": 8, "num_key_value_heads": 2}
+    config = transformers.Qwen3MoeConfig(**sizes, num_experts=64, num_experts_per_tok=_CHOSEN)
     return transformers.Qwen3MoeForCausalLM(config)
 
 
@@ -71,6 +73,8 @@ def rows(large: bool) -> Iterator[Row]:
     sizes, many = ((128, 1536, 2048), 4096) if large else ((32, 1024, 2048), 256)
     for dtype in _TOLERANCES:
         for form, tokens in (("NT", 1), ("NN", 1), ("NT", 8), ("NT", many), ("NN", many), ("TN", many)):
-            yield _product_row(form, tokens, sizes, dtype)
+            # Most CPUs take many seconds for PyTorch's larger products in bfloat16.
+            if large or dtype == torch.float32 or (form, tokens) == ("NT", 1):
+                yield _product_row(form, tokens, sizes, dtype)
     yield _step_row(*((8, 512) if large else (2, 128)))
     yield generation.row("qwen3-moe", _model, 1, is_new=False)

@@ -8,6 +8,8 @@ import pytest
 import torch
 from support import MINIMAL, NATIVE
 
+from anygpu.backend import complex_halves
+
 aten = torch.ops.aten
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 MASK = torch.tensor([[True, False, False], [False, False, False], [True, True, False]])
@@ -113,7 +115,15 @@ def test_indexing_moves_the_bits_of_dtypes_without_kernels(move, dtype):
     assert torch.equal(moved.cpu().view(bits.dtype), move(bits.clone(), lambda tensor: tensor))
 
 
-def test_parts_that_lead_back_to_their_operator_end_on_the_cpu(fallback_allowed):
+@pytest.fixture(params=["on the device", "on the CPU"])
+def complex32_either_way(request, monkeypatch):
+    """Unless it is widened on the device, it stands for any dtype without kernels."""
+    if request.param == "on the CPU":
+        request.getfixturevalue("fallback_allowed")
+        monkeypatch.setattr(complex_halves, "layouts", lambda *_: None)
+
+
+def test_parts_that_lead_back_to_their_operator_come_to_an_end(complex32_either_way):
     def program(on):
         x = on(torch.arange(3.0).to(torch.complex32))
         return x.index_put_((on(ROWS),), x[1].clone(), accumulate=True).cpu().to(torch.complex64)
@@ -160,7 +170,7 @@ def test_other_updates_of_an_expanded_tensor_are_refused(update):
         update(torch.ones(3).to(NATIVE).expand(3, 3))
 
 
-def test_the_fallback_writes_into_a_parameter_and_into_a_step_of_a_graph(fallback_allowed):
+def test_the_fallback_writes_into_a_parameter_and_into_a_step_of_a_graph(complex32_either_way):
     def program(on):
         weight = torch.nn.Parameter(on(torch.ones(3).to(torch.complex32)))
         with torch.no_grad():

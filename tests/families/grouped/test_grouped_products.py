@@ -11,7 +11,9 @@ from offline import GENERIC, meta, nvidia
 from support import AMPERE, AVX2, HOPPER, MINIMAL, NATIVE, assert_matches_cpu
 from torch import bfloat16, float16, float32
 
+from anygpu.families.grouped.record import GROUPED
 from anygpu.lang.dialects.slang import Slang
+from anygpu.runtime import discovery
 
 OP = torch.ops.aten._grouped_mm.default
 
@@ -205,3 +207,11 @@ for a, b in ((r(12, 8), r(3, 8, 4)), (r(12, 8).T, r(12, 4))):
 """
     # Several lanes may report the same fault, which Oclgrind does not count as a race.
     assert run_under_oclgrind(source, "minimal") == []
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("device", [NATIVE, MINIMAL, AMPERE])
+def test_the_known_answers_hold(device):
+    opened = discovery.open_device(torch.device(device).index)
+    for answer in GROUPED.known_answers(opened.capabilities).values():
+        assert answer.check(opened) < 0.01

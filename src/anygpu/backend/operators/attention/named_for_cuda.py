@@ -80,6 +80,8 @@ class _Options(NamedTuple):
 def _options(
     query: Tensor, key: Tensor, pairs: _Pairs, bias: Tensor | None, seed: Tensor, dropout: float, scale: float | None
 ) -> _Options:
+    if (pairs.query_starts is None) != (pairs.key_starts is None):
+        raise RuntimeError("packed sequences need the starts of both their queries and their keys")
     is_plain = pairs.query_starts is None and pairs.key_counts is None and pairs.left is None
     is_causal = is_plain and pairs.right == 0 and (query.size(1) == key.size(1) or not pairs.aligns_ends)
     mask = bias
@@ -253,6 +255,7 @@ def _bias_gradient(
     upstream: Tensor, operands: Sequence[Tensor], output: Tensor, totals: Tensor, options: _Options
 ) -> Tensor:
     """That of the scores, which the kernels never store."""
+    assert options.mask is not None
     if options.dropout:
         raise NotImplementedError("attention on anygpu has no gradient for its bias under dropout")
     upstream, query, key, value, output = (each.float() for each in _turned(upstream, *operands, output))
@@ -263,7 +266,7 @@ def _bias_gradient(
 
 
 @kernel(aten._efficient_attention_backward.default)
-def _efficient_backward(upstream: Tensor, *args: Any, **named: Any) -> tuple[Tensor | None, ...]:
+def _efficient_backward(upstream: Tensor, *args: Any, **named: Any) -> tuple[Any, ...]:
     *operands, bias, output, query_starts, key_starts, _, _, totals, dropout, seed, _, mask_kind, wants_bias = args
     (query, key, _), pairs = operands, _efficient_pairs((query_starts, key_starts), mask_kind, named)
     if query_starts is None:
@@ -290,7 +293,8 @@ def _efficient_by_heads(
     **named: Any,
 ) -> tuple[Tensor, ...]:
     options = dropout, _FROM_FIRST * is_causal, wants_totals
-    output, *rest = _efficient(*_turned(query, key, value), bias, None, None, None, None, *options, **named)
+    query, key, value = _turned(query, key, value)
+    output, *rest = _efficient(query, key, value, bias, None, None, None, None, *options, **named)
     return output.transpose(1, 2), *rest[:3]
 
 
