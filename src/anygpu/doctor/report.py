@@ -15,7 +15,7 @@ HEADING = "# anygpu doctor"
 
 
 def line(name: str, outcome: Outcome) -> str:
-    return f"{outcome.status:<12}{name:<30}{_one_line(outcome.detail)}".rstrip()
+    return f"{outcome.status:<12}{name:<29} {_one_line(outcome.detail)}".rstrip()
 
 
 def _one_line(message: str) -> str:

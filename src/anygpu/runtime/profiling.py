@@ -52,7 +52,7 @@ class Profile:
         return "\n".join([*lines, f"{1e3 * whole:9.3f} {'':6} {len(self.kernels):8} in all"])
 
     def source(self) -> str:
-        """The OpenCL C of each program, in the order of first use, under the operators that it served."""
+        """The source of each program, in the order of first use, under the operators that it served."""
         labels: defaultdict[str, dict[str, None]] = defaultdict(dict)
         for run in self.kernels:
             labels[run.source][run.label] = None

@@ -37,7 +37,7 @@ def _device_problem(description: Description) -> str | None:
     except Unsupported as lack:
         return str(lack)
     except Exception as error:
-        return f"it cannot run a small kernel; update its driver ({str(error).strip()[:300]})"
+        return f"it cannot run a small kernel; update its driver ({str(error).strip()[:300] or repr(error)})"
     return None if result.tolist() == [0, 7, 14, 21] else "it computes a small kernel wrongly; update its driver"
 
 

@@ -150,7 +150,7 @@ def set_per_process_memory_fraction(fraction: float, device: DeviceLike = None) 
 
 
 def mem_get_info(device: DeviceLike = None) -> tuple[int, int]:
-    """Free and total bytes. OpenCL does not tell what other processes hold, so only this one's share counts."""
+    """Free and total bytes. Not all drivers tell what other processes hold, so only this one's share counts."""
     allocator = _allocator(device)
     return allocator.budget - allocator.reserved, allocator.budget
 

@@ -6,6 +6,8 @@ import importlib
 from contextlib import AbstractContextManager
 from typing import Any
 
+from anygpu.runtime.errors import Unsupported
+
 #: What went wrong. All are negative, as the status of an aborted command is.
 REFUSED, NO_MEMORY, LOST = -1, -2, -3
 
@@ -17,11 +19,11 @@ class Error(Exception):
 
 
 def metal() -> Any:
-    """Raises OSError if PyObjC is missing."""
+    """Raises Unsupported if PyObjC is missing."""
     try:
         return importlib.import_module("Metal")
     except ImportError as error:
-        raise OSError(f"{error}; run `pip install pyobjc-framework-Metal`") from None
+        raise Unsupported(f"it needs PyObjC ({error}); run `pip install pyobjc-framework-Metal`") from None
 
 
 def temporaries() -> AbstractContextManager[None]:

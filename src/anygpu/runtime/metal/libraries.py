@@ -10,6 +10,7 @@ from typing import Any
 from anygpu.lang.capabilities import Capabilities, Identity
 from anygpu.runtime import installations
 from anygpu.runtime.description import Description
+from anygpu.runtime.errors import Unsupported
 from anygpu.runtime.metal.driver import Driver
 from anygpu.runtime.metal.framework import metal
 from anygpu.runtime.slang import compiler
@@ -39,7 +40,7 @@ def fingerprint(library: str) -> str:
 def load(library: str) -> None:
     release = platform.mac_ver()[0]
     if int(release.partition(".")[0]) < _OLDEST_MACOS:
-        raise OSError(f"anygpu needs macOS {_OLDEST_MACOS} or later for Metal, and this is {release}")
+        raise Unsupported(f"it needs macOS {_OLDEST_MACOS} or later for Metal, and this is {release}")
     compiler.path()
     metal()
 
