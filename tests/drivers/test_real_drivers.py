@@ -1,4 +1,4 @@
-"""What `.ci/portability` asks of Mesa's drivers, as the first device. On the usual one, other tests cover all this."""
+"""What CI asks of Mesa's drivers, as the first device. On the usual one, other tests cover all this."""
 
 import pytest
 import torch
@@ -36,14 +36,16 @@ class Cnn(nn.Module):
         return functional.cross_entropy(self.layers(self.images), self.labels)
 
 
-def losses(kind, device, *, compiled=False):
+def losses(kind, device, *, compiled=False, autocast=None):
     torch.manual_seed(0)
     model, found = kind().to(device), []
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.5)
     run = torch.compile(model, backend="anygpu") if compiled else model
     for _ in range(6):
         optimizer.zero_grad()
-        (loss := run()).backward()
+        with torch.autocast(torch.device(device).type, autocast, enabled=bool(autocast)):
+            loss = run()
+        loss.backward()
         optimizer.step()
         found.append(loss.item())
     return found
@@ -55,6 +57,17 @@ def test_training_follows_the_cpu_with_nothing_turned_off(kind, compiled):
     expected = losses(kind, "cpu")
     assert expected[-1] < 0.8 * expected[0]
     assert losses(kind, NATIVE, compiled=compiled) == pytest.approx(expected, rel=1e-3)
+    assert not discovery.open_device(0).capabilities.turned_off
+
+
+@pytest.mark.parametrize(
+    ("kind", "compiled", "dtype"),
+    [(Transformer, True, torch.bfloat16), (Cnn, False, torch.float16)],
+    ids=["bf16", "f16"],
+)
+def test_autocast_follows_the_cpus_float32(kind, compiled, dtype):
+    found = losses(kind, NATIVE, compiled=compiled, autocast=dtype)
+    assert found == pytest.approx(losses(kind, "cpu"), rel=2e-2)
     assert not discovery.open_device(0).capabilities.turned_off
 
 

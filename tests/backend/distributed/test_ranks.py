@@ -1,10 +1,12 @@
 """Each test is one launch of the ranks."""
 
 import sys
+from importlib.util import find_spec
 
 import pytest
 from ranks import assert_pass, checks, launch
 
+from anygpu.runtime import drivers
 from anygpu.runtime.opencl import libraries, pocl
 
 COLLECTIVES = checks("collective", "reductions movements views_and_batches messages asynchrony stock_gloo mismatches")
@@ -49,6 +51,13 @@ def test_two_ranks_compiled_and_as_nccl(tmp_path):
 def test_ranks_on_two_opencl_implementations(tmp_path):
     embedded = {"OCL_ICD_VENDORS": str(pocl.embedded_driver()), "ANYGPU_DEVICES": "cpu"}
     assert_pass(tmp_path, checks("collective", "unlike_drivers") + EQUAL_TO_ONE_DEVICE, [{}, embedded])
+
+
+@pytest.mark.exhaustive
+@pytest.mark.skipif(not (drivers.vulkan.installed() and find_spec("slangpy")), reason="this needs Vulkan and slangpy")
+def test_ranks_on_opencl_and_on_vulkan(tmp_path):
+    apis = [{"ANYGPU_DEVICES": f"{api}:0"} for api in ("opencl", "vulkan")]
+    assert_pass(tmp_path, checks("collective", "unlike_drivers") + checks("training", "ddp fsdp"), apis)
 
 
 @pytest.mark.exhaustive

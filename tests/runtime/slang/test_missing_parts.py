@@ -1,0 +1,36 @@
+"""What a user is told whose Vulkan lacks something. Each lack is planted in every process, through `sitecustomize`."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+LACKS = {
+    "loader": (
+        "import ctypes; real = ctypes.CDLL.__init__\n"
+        "ctypes.CDLL.__init__ = lambda self, name, *a, **k: real(self, name and name.replace('vulkan.', '.'), *a, **k)",
+        "it needs the loader of Vulkan 1.2 (",
+        "Debian's libvulkan1",
+    ),
+    "package": ("import sys; sys.modules['slangpy'] = None", "Skipped the device", 'pip install "slangpy>=0.43"'),
+    "feature": (
+        "from anygpu.runtime.slang.chip import Chip; Chip.missing_features = ['shaderInt64']",
+        "Skipped the device",
+        "it needs Vulkan 1.2 with shaderInt64; update its driver",
+    ),
+}
+
+
+@pytest.mark.parametrize("lack", LACKS)
+def test_the_cause_and_the_remedy_are_named(description, tmp_path, lack):
+    planted, *expected = LACKS[lack]
+    (tmp_path / "sitecustomize.py").write_text(planted)
+    settings = {"ANYGPU_DEVICES": "vulkan", "ANYGPU_REGISTER": "0", "ANYGPU_CACHE_DIR": str(tmp_path)}
+    settings["PYTHONPATH"] = os.pathsep.join([str(tmp_path), *filter(None, sys.path)])
+    command = [sys.executable, "-m", "anygpu", "devices", "--json"]
+    ended = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
+    assert ended.returncode == 1
+    assert ended.stderr.startswith("anygpu found no usable Vulkan device.\n"), ended.stderr
+    assert all(part in json.loads(ended.stdout)["problems"][0] for part in expected), ended.stderr
