@@ -100,6 +100,8 @@ def test_sparse_products_go_in_parts_and_are_profiled(watched):
 
 
 def test_launches_of_one_group_are_brief(doubled, monkeypatch):
+    if devices.opened(NATIVE).capabilities.parallel_groups:
+        pytest.skip("launches wait only on CPUs")
     x, matrix = torch.ones(2).to(NATIVE), torch.eye(2).to_sparse_csr().to(NATIVE)
     matrix @ x
     briefs, device = [], type(devices.opened(NATIVE))
