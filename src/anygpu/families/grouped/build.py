@@ -51,9 +51,10 @@ class GroupedProduct(Product):
     def call(self, epilogue: LaterStores, kept: Container[Storage], capabilities: Capabilities) -> KernelCall:
         plain, shape = super().call(epilogue, kept, capabilities), Shape(*map(volume, self.axes))
         schedule, grid, a, b, output = plain.arguments
-        sizes = shape.batch, shape.rows if self.divides_rows else shape.depth, shape.batch.bit_length()
+        divided = shape.rows if self.divides_rows else shape.depth
+        count, length, digits = map(Parameter, (shape.batch, divided, shape.batch.bit_length()))
         complaint = Buffer(FAULT, int64, "fault"), Parameter(fault_code(_BAD_OFFSETS), int64, "complaint")
-        offsets = Offsets(Buffer(self.ends, int32, "ends"), *map(Parameter, sizes), *complaint)  # type: ignore[call-arg]
+        offsets = Offsets(Buffer(self.ends, int32, "ends"), count, length, digits, *complaint)
         # A group may start or end within a vector.
         if not self.divides_rows:
             a, b = (view._replace(alignment=1) if view.depth_is_fast else view for view in (a, b))

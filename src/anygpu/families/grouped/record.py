@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -50,7 +51,11 @@ def _of_depth(device: Device, dtype: DType) -> float:
     return compare(trial.run(result), [exact], dtype)
 
 
-_KINDS = {"rows": partial(_of_rows, rows=301), "a few rows": partial(_of_rows, rows=9), "the depth": _of_depth}
+_KINDS: dict[str, Callable[..., float]] = {
+    "rows": partial(_of_rows, rows=301),
+    "a few rows": partial(_of_rows, rows=9),
+    "the depth": _of_depth,
+}
 
 
 def _answer(kind: str, dtype: DType, capabilities: Capabilities) -> dict[str, KnownAnswer]:

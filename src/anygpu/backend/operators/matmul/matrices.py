@@ -80,7 +80,7 @@ def _result_in(rank: int, *args: Any, **_: Any) -> torch.Tensor:
 
 @lowers(aten.mm.dtype, aten.addmm.dtype, meta=functools.partial(_result_in, 2))
 @lowers(aten.bmm.dtype, aten.baddbmm.dtype, meta=functools.partial(_result_in, 3))
-def _product_in(call: Call, *args: Any, **factors: Number) -> Node:
+def _product_in(call: Call, *args: Any, **factors: Any) -> Node:
     *addends, a, b, _ = args
     return _product(call, a, b, *addends, **factors)
 
