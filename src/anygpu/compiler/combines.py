@@ -1,4 +1,7 @@
-"""The ways to reduce. As in PyTorch, NaN wins every maximum and minimum, and integers wrap around."""
+"""The ways to reduce, and the element-wise functions that the compiler knows.
+
+As in PyTorch, NaN wins every maximum and minimum, and integers wrap around.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +11,7 @@ from collections.abc import Callable
 from anygpu.compiler.expressions import Combine
 from anygpu.lang.dtypes import bool_
 from anygpu.lang.values import Value, where
+from anygpu.lang.view import is_below
 
 Binary = Callable[[Value, Value], Value]
 
@@ -48,6 +52,19 @@ SUM = Combine(add, lambda dtype: 0)
 PRODUCT = Combine(multiply, lambda dtype: 1)
 MAXIMUM = Combine(larger, lambda dtype: dtype.lowest)
 MINIMUM = Combine(smaller, lambda dtype: dtype.highest)
+
+
+def is_not_negative(x: Value) -> Value:
+    return x >= 0
+
+
+def shift_left(x: Value, count: Value) -> Value:
+    return where(is_below(count, 8 * x.dtype.size), x << (count & (8 * x.dtype.size - 1)), 0)
+
+
+def shift_right(x: Value, count: Value) -> Value:
+    last = 8 * x.dtype.size - 1
+    return where(is_below(count, last + 1), x >> (count & last), x >> last if x.dtype.kind == "signed" else 0)
 
 
 def _needs_counts(first: Value, second: Value) -> Value:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
@@ -189,3 +190,17 @@ def walk(*roots: Expr | None) -> Iterator[Expr]:
             seen.add(expr)
             stack.append((expr, True))
             stack.extend((operand, False) for operand in reversed(expr.inputs))
+
+
+def renamed(root: Expr, names: Mapping[Var, Affine]) -> Expr:
+    """The same expression in other variables."""
+    made: dict[Term, Expr] = {}
+    for expr in walk(root):
+        twin = copy.copy(expr)
+        twin.operands = tuple(made[operand] for operand in expr.operands)
+        if isinstance(expr, Position):
+            form = expr.form.renamed(names)
+            form = Affine.sum(((made.get(term, term), factor) for term, factor in form.terms), form.constant)
+            twin = Load(expr.storage, form, expr.mask and made[expr.mask], expr.dtype) if isinstance(expr, Load) else Position(form)
+        made[expr] = twin
+    return made[root]

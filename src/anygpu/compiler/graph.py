@@ -147,6 +147,9 @@ class Graph:
         self.frees_inputs = False
         #: Work that several steps can share, by whatever key its maker chose.
         self.shared: dict[Hashable, Any] = {}
+        #: Whether a product may compute an operand as it loads it, which can change the order of its sums.
+        self.computes_operands = True
+        self._writers: dict[Storage, list[Step | Handwritten]] = {}
         self._snapshots: dict[tuple[Storage, int], Storage] = {}
 
     @property
@@ -157,8 +160,13 @@ class Graph:
         """Appends a step, or inserts it `before` another. As the one way in, it lets the history see overwrites."""
         step.origins = step.origins or (self.origin,)
         self._steps.insert(len(self._steps) if before is None else self._steps.index(before), step)
-        for storage in step.writes if step.overwrites else ():
-            self.history.end_version(storage, step)
+        for storage in step.writes:
+            self._writers.setdefault(storage, []).append(step)
+            if step.overwrites:
+                self.history.end_version(storage, step)
+
+    def writers(self, storage: Storage) -> Sequence[Step | Handwritten]:
+        return self._writers.get(storage, ())
 
     def is_overwritten(self, storage: Storage) -> bool:
         return self.history.version(storage) > 0

@@ -31,6 +31,8 @@ class Capabilities:
     vector_bytes: int = 16
     #: Whether a CPU multiplies pairs of bfloat16 numbers as fast as single float32 ones.
     bfloat16_dots: bool = False
+    #: Whether a CPU has AVX2's permutes of bytes, and its compiler takes them as assembly.
+    byte_permutes: bool = False
     #: Whether a GPU's work-item has only about 128 registers of 32 bits, and not about 256.
     few_registers: bool = False
     group_size: int = 256

@@ -16,7 +16,7 @@ Space = Literal["global", "local", "private"]
 Operation = Literal[
     "+", "-", "*", "/", "%", "&", "|", "^", "<<", ">>", "<", "<=", ">", ">=", "==", "!=",
     "copy", "negate", "not", "invert", "multiply_add", "select", "spread", "join", "lanes",
-    "convert", "reinterpret", "half_to_float", "float_to_half", "pack_bfloat16",
+    "convert", "reinterpret", "half_to_float", "float_to_half", "pack_bfloat16", "permute_bytes",
     "load", "address", "cast_pointer", "group_id", "thread_id",
     "function", "atomic", "matrix",
 ]  # fmt: skip

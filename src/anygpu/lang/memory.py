@@ -58,7 +58,7 @@ class Pointer(ir.Symbol):
         # NVIDIA's compiler splits vectors of narrow elements into several accesses; words stay whole.
         return uint32 if aligned and self.dtype.size < 4 <= self.dtype.size * width else self._stored_as
 
-    def _decode(self, stored: Value) -> Value:
+    def decode(self, stored: Value) -> Value:
         if isinstance(self.dtype, Float8):
             return float8.decode(stored, self.dtype)
         return decode_half(stored, self.dtype) if self.dtype.is_half else stored.to(self.dtype)
@@ -79,7 +79,7 @@ class Pointer(ir.Symbol):
         guard = () if as_value(valid).literal else (as_value(valid),)
         lanes = width * self.dtype.size // moved.size
         bits = let(moved, lanes, "load", self, as_value(index), *guard, detail=aligned)
-        return self._decode(bits.view(self._stored_as))
+        return self.decode(bits.view(self._stored_as))
 
     def load_every(self, step: int, index: Int, width: int) -> Value:
         """Every `step`-th element, picked from whole vectors."""
@@ -120,7 +120,7 @@ class Pointer(ir.Symbol):
 
     def gather(self, indices: Value) -> Value:
         lanes = [let(self._stored_as, 1, "load", self, indices[lane]) for lane in range(indices.width)]
-        return self._decode(vector(lanes))
+        return self.decode(vector(lanes))
 
     def store(self, index: Int, operand: Operand, *, aligned: bool = False, count: Int | None = None) -> None:
         """Store a value's lanes from `index` on: all, or the first `count` where those are fewer."""

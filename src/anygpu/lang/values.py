@@ -14,7 +14,7 @@ from anygpu.lang.dtypes import DType, Number, bfloat16, bool_, float32, int32, u
 
 WIDTHS = (1, 2, 4, 8, 16)
 #: The operations that only move a vector's bits, or need it whole.
-_ON_WHOLE_VECTORS = frozenset({"copy", "spread", "join", "lanes", "reinterpret", "load", "matrix"})
+_ON_WHOLE_VECTORS = frozenset({"copy", "spread", "join", "lanes", "reinterpret", "load", "matrix", "permute_bytes"})
 
 
 def _binary(operation: ir.Operation, *, reflected: bool = False) -> Callable[[Value, Operand], Value]:

@@ -8,13 +8,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from anygpu.lang.arguments import Divisor, Parameter, split_index
 from anygpu.lang.control import loop
 from anygpu.lang.dtypes import DType, int32
 from anygpu.lang.memory import Pointer
 from anygpu.lang.values import Int, Value, as_value, maximum, minimum
+
+if TYPE_CHECKING:
+    from anygpu.lang.streams.computed import Prologue
 
 #: An address, then the bounded coordinates.
 Position = tuple[Int, ...]
@@ -96,6 +99,8 @@ class View(NamedTuple):
     alignment: int
     #: Further pieces of each element, at the same addresses in other memory.
     more_planes: tuple[Pointer, ...] = ()
+    #: What computes the elements, if they are not in memory. The pointer then only tells their dtype.
+    prologue: Prologue | None = None
 
     def of_batch(self, index: Int) -> View:
         return self._replace(origin=moved(self.origin, self.batch.offset(index)))

@@ -20,7 +20,9 @@ from anygpu.runtime import cache
 #: The fast paths that can be turned off, besides each matrix instruction and those in `anygpu.families.safeguards`.
 BFLOAT16_DOTS = "bfloat16 dot products"
 BLOCK_MAPS = "maps of masks"
+BYTE_PERMUTES = "permutes of bytes"
 COMPENSATION = "float32 in pieces"
+COMPUTED_OPERANDS = "operands computed as they are loaded"
 FUSED_ATTENTION = "fused attention"
 FUSED_DESCENT = "fused conjugate gradients"
 FUSION = "fusion across operators"
@@ -83,6 +85,7 @@ def without(capabilities: Capabilities, paths: frozenset[str]) -> Capabilities:
         compensates=capabilities.compensates and COMPENSATION not in paths,
         large_local_bytes=0 if LARGE_LOCAL_MEMORY in paths else capabilities.large_local_bytes,
         bfloat16_dots=capabilities.bfloat16_dots and BFLOAT16_DOTS not in paths,
+        byte_permutes=capabilities.byte_permutes and BYTE_PERMUTES not in paths,
         turned_off=paths,
     )
 

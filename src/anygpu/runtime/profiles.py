@@ -61,7 +61,9 @@ _LIMITS: dict[str, Callable[[Capabilities], Capabilities]] = {
     "battlemage": _emulating(intel_instructions(16)),
     "avx2": lambda real: replace(real, vector_bytes=32),
     "zen4": lambda real: replace(real, bfloat16_dots=True, emulated=True),
-    "small_cpu": lambda real: replace(real, vector_bytes=16, private_bytes=min(real.private_bytes, 384 << 10)),
+    "small_cpu": lambda real: replace(
+        real, vector_bytes=16, byte_permutes=False, private_bytes=min(real.private_bytes, 384 << 10)
+    ),
 }
 
 

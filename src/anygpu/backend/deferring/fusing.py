@@ -139,6 +139,7 @@ class _Trace:
         #: For each operator, the loops in which it reduces.
         self.sums: list[list[Loop]] = []
         inputs.graph.frees_inputs = not entries[0][0].is_wide
+        inputs.graph.computes_operands = False
         self._add_inputs()
         for position in range(len(entries)):
             try:

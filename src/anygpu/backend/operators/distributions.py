@@ -11,7 +11,7 @@ from torch import Tensor
 
 from anygpu.backend.library import aten
 from anygpu.backend.operators.checks import checked, required
-from anygpu.backend.operators.functions import is_not_negative
+from anygpu.compiler.combines import is_not_negative
 from anygpu.backend.operators.own_operators import widened
 from anygpu.backend.operators.special.gamma import log_poisson
 from anygpu.backend.operators.table import Call, decomposes, lowers, require

@@ -71,10 +71,6 @@ def is_nan(x: Value) -> Value:
     return x.differs(x)
 
 
-def is_not_negative(x: Value) -> Value:
-    return x >= 0
-
-
 def scaled_sum(x: Value, y: Value, alpha: Value) -> Value:
     return add(x, multiply(y, alpha))
 
@@ -143,15 +139,6 @@ def floored_quotient(x: Value, y: Value) -> Value:
     floor = call("floor", nearly_whole)
     whole = where(nearly_whole - floor > 0.5, floor + 1, floor)
     return where(y.equals(0), x / y, where(nearly_whole.equals(0), call("copysign", 0, x / y), whole))
-
-
-def shift_left(x: Value, count: Value) -> Value:
-    return where(is_below(count, 8 * x.dtype.size), x << (count & (8 * x.dtype.size - 1)), 0)
-
-
-def shift_right(x: Value, count: Value) -> Value:
-    last = 8 * x.dtype.size - 1
-    return where(is_below(count, last + 1), x >> (count & last), x >> last if x.dtype.kind == "signed" else 0)
 
 
 def power(base: Value, exponent: Value) -> Value:

@@ -12,7 +12,7 @@ import torch
 from anygpu.backend.library import aten
 from anygpu.backend.operators import functions
 from anygpu.backend.operators.table import Call, Operand, lowers, require
-from anygpu.compiler.combines import MAXIMUM, MINIMUM, PRODUCT, SUM
+from anygpu.compiler.combines import MAXIMUM, MINIMUM, PRODUCT, SUM, is_not_negative
 from anygpu.compiler.expressions import Apply, Checked, Combine, Expr, both, masked
 from anygpu.compiler.graph import EXPENSIVE, Node
 from anygpu.compiler.index import Affine, Index, Shape, broadcasts_to, index_of, variables
@@ -36,7 +36,7 @@ def _in_range(entry: Affine) -> Affine:
 
 def checked_index(indices: Node, at: Sequence[Affine], size: int, *, wraps: bool) -> tuple[Affine, Expr]:
     checked = Checked(indices.at(at), size, wraps=wraps)
-    return Affine.of(checked), Apply(functions.is_not_negative, bool_, checked)
+    return Affine.of(checked), Apply(is_not_negative, bool_, checked)
 
 
 def _require_indices(indices: Node, size: int) -> None:

@@ -66,10 +66,10 @@ for _target, _function in {
     aten.neg: functions.negate,
     aten.relu: functions.relu,
     aten.lerp: functions.interpolate,
-    aten.bitwise_left_shift: functions.shift_left,
-    aten.bitwise_right_shift: functions.shift_right,
-    aten.__lshift__: functions.shift_left,
-    aten.__rshift__: functions.shift_right,
+    aten.bitwise_left_shift: combines.shift_left,
+    aten.bitwise_right_shift: combines.shift_right,
+    aten.__lshift__: combines.shift_left,
+    aten.__rshift__: combines.shift_right,
 }.items():
     _plain(_target, _function, on_bool=False)
 for _name in ("sin", "cos", "tan"):

@@ -11,10 +11,10 @@ from anygpu.compiler.expressions import Apply, Constant, Expr, Sums, cast
 from anygpu.compiler.graph import Graph, Node
 from anygpu.compiler.index import Affine, Var, in_memory_order, volume
 from anygpu.compiler.steps import Loop, Store
-from anygpu.families.matmul import compensated, packing
+from anygpu.families.matmul import compensated, computed, packing
 from anygpu.families.matmul.compensated import TwoPieces
 from anygpu.families.matmul.kernel import BlockSizes, ProductSchedule, Shape
-from anygpu.families.matmul.matrix_vectors import try_matrix_vectors
+from anygpu.families.matmul.matrix_vectors import try_computed_vectors, try_matrix_vectors
 from anygpu.families.matmul.operands import Attempt, Axes, Operand
 from anygpu.families.matmul.packing import Arrangement, Factor
 from anygpu.families.matmul.settings import choice as matmul_settings
@@ -213,6 +213,23 @@ def _try_compensated(problem: _Problem, choice: Choice | None = None) -> bool:
     return True
 
 
+def _try_computed(problem: _Problem, precision: Precision, choice: Choice | None) -> bool:
+    found = computed.found_in(problem.a, problem.b, problem.axes)
+    if found is None:
+        return False
+    (matrix, is_left, depth_is_fast), (batch, rows, columns, depth) = found, problem.axes
+    other, dtype, capabilities = problem.b if is_left else problem.a, problem.a.node.dtype, problem.capabilities
+    as_vectors = Axes(batch, columns, rows, depth) if is_left else problem.axes
+    if not choice and depth_is_fast and try_computed_vectors(matrix, other, as_vectors, problem.finish):
+        return True
+    thin = None if choice else thin_settings.for_computed(problem.shape, dtype, is_left, depth_is_fast, capabilities)
+    operand = computed.unwidened(other) if thin else other.operand()
+    if dtype is float32 and precision != "highest" and matrix_unit(tfloat32, capabilities):
+        dtype = tfloat32
+    _add_direct(problem, *((matrix, operand) if is_left else (operand, matrix)), dtype, choice or thin)
+    return True
+
+
 def add_product(
     a: Factor,
     b: Factor,
@@ -237,12 +254,15 @@ def add_product(
         return
     batch, rows, columns = (tuple(variable for variable in order if variable in group) for group in axes[:3])
     moving = Axes(batch, rows, columns, in_memory_order(axes.depth, Affine()))
-    if not choice and try_matrix_vectors(a, b, moving, finish):
-        return
+    given = a, b, moving
     if rows and columns and dtype.is_float and rows[-1] is order[-1]:
         # Kernels store vectors along the columns.
         a, b, rows, columns = b, a, columns, rows
     problem = _Problem(graph, a, b, Axes(batch, rows, columns, axes.depth), finish, capabilities)
+    if _try_computed(problem._replace(axes=problem.axes._replace(depth=moving.depth)), precision, choice):
+        return
+    if not choice and try_matrix_vectors(*given, finish):
+        return
     if choice:
         if not (isinstance(choice[0], TwoPieces) and _try_compensated(problem, choice)):
             _add_direct(problem, a.operand(), b.operand(), dtype, choice)

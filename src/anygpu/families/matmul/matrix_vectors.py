@@ -5,16 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from anygpu.compiler.combines import SUM
-from anygpu.compiler.expressions import Expr, Load, Storage
-from anygpu.compiler.index import Affine, Var, ceil_div, volume
+from anygpu.compiler.expressions import Expr, Load, Storage, cast, renamed
+from anygpu.compiler.index import Affine, Var, ceil_div, in_memory_order, row_major, variables, volume
 from anygpu.compiler.instructions import index_type
 from anygpu.compiler.loop_settings import LONGEST_CHAIN
-from anygpu.compiler.steps import Handwritten, Store
+from anygpu.compiler.prologue import prologue_of
+from anygpu.compiler.steps import Handwritten, Loop, Store
 from anygpu.families.matmul import matvec
+from anygpu.families.matmul.computed_vectors import dot_computed_lines
 from anygpu.families.matmul.matvec import Lines, Problem
 from anygpu.families.matmul.operands import Axes, Operand
 from anygpu.families.matmul.packing import Factor
 from anygpu.lang.arguments import Buffer, Divisor, Parameter
+from anygpu.lang.dtypes import float32
 from anygpu.lang.kernel import KernelCall
 
 #: With more, packing the matrix for the general product pays.
@@ -78,4 +81,34 @@ def try_matrix_vectors(left: Factor, right: Factor, axes: Axes, finish: Callable
     graph.add(Handwritten(call, (sums,), 2 * volume((vector, output, depth))))
     total = Load(sums, (Affine.of(part) * vector.extent + Affine.of(vector)) * padded + Affine.of(output))
     graph.reduce_over(SUM, total, (*few, output), [part], finish)
+    return True
+
+
+def try_computed_vectors(matrix: Operand, vectors: Factor, axes: Axes, finish: Callable[[Expr], Store]) -> bool:
+    """The same for a computed matrix whose neighbours lie along the depth. The axes' rows are the vectors."""
+    graph, recipe = vectors.node.graph, matrix.recipe
+    assert recipe
+    if graph.capabilities.parallel_groups or axes.batch or volume(axes.rows) > _MOST_VECTORS:
+        return False
+    prologue, (output,), (depth,) = prologue_of(recipe, graph.capabilities), axes.columns, axes.depth
+    vector, width, step = axes.rows[0] if axes.rows else Var(1), prologue.width, prologue.lane_step
+    count, length, index = vector.extent, depth.extent, prologue.index_type
+    given = vectors.node.at(vectors.index)
+    run, lane, turn = variables((length // (width * step), width, step))
+    names = {depth: row_major((run, lane, turn))}
+    ordered, sums = Storage(float32, count * length), Storage(float32, count * output.extent)
+    loops = vector, run, turn, lane
+    store = Store(ordered, row_major(loops), cast(renamed(given, names), float32))
+    graph.add(Loop(store=store, rows=in_memory_order(loops, store.address)))
+
+    def lines_of(storage: Storage, stride: int) -> Lines:
+        return Lines(Buffer(storage, float32), *(Parameter(each, index) for each in (0, stride, count)))
+
+    wanted = min(_GROUPS_PER_CORE * graph.capabilities.compute_units, volume((depth, output)) * 2 // _LEAST_ELEMENTS)
+    share, height = ceil_div(output.extent, wanted), count if count <= 2 else 4
+    sizes = (Parameter(each, index) for each in (output.extent, length, share))
+    arguments = prologue, *sizes, lines_of(ordered, length), height, lines_of(sums, output.extent)
+    call = KernelCall(dot_computed_lines, arguments, ceil_div(output.extent, share), 1)
+    graph.add(Handwritten(call, (sums,), 2 * volume((vector, output, depth))))
+    graph.reduce_over(SUM, Load(sums, row_major((vector, output))), (*axes.rows, output), [], finish)
     return True

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from anygpu.compiler.expressions import Expr, Load, Storage, both, cast, masked, within
 from anygpu.compiler.index import Affine, Var
+from anygpu.compiler.prologue import Recipe
 from anygpu.compiler.steps import Store
 from anygpu.families.matmul.kernel import BlockSizes, ProductSchedule
 
@@ -24,6 +25,12 @@ class Operand(NamedTuple):
     padded: bool = False
     #: Whether the sum omits what is out of bounds, so that an infinite partner makes no NaN of it.
     omits: bool = False
+    #: How it is computed, if its storage and address only say where it would lie.
+    recipe: Recipe | None = None
+
+    @property
+    def reads(self) -> set[Storage]:
+        return self.recipe.storages if self.recipe else {self.storage, *self.more_planes}
 
     def at(self, values: Mapping[Var, int]) -> Operand:
         bounds = tuple((form.at(values), limit) for form, limit in self.bounds)

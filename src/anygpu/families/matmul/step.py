@@ -112,7 +112,7 @@ class Product(Producer):
     def reads(self) -> set[Storage]:
         roots = (root for each in self.attempts for root in (*each.store.roots, each.fails, each.hopeless))
         operands = (operand for each in self.attempts for operand in (each.a, each.b))
-        planes = {storage for operand in operands for storage in (operand.storage, *operand.more_planes)}
+        planes = {storage for operand in operands for storage in operand.reads}
         return planes | {expr.storage for expr in walk(*roots) if isinstance(expr, Load)}
 
     def call(self, epilogue: LaterStores, kept: Container[Storage], capabilities: Capabilities) -> KernelCall:
@@ -120,7 +120,7 @@ class Product(Producer):
 
         @functools.cache
         def views(a: Operand, b: Operand) -> tuple[View, View]:
-            return Traversal(a, axes, axes.rows).view(on_gpu), Traversal(b, axes, axes.columns).view(on_gpu)
+            return Traversal(a, axes, axes.rows).view(capabilities), Traversal(b, axes, axes.columns).view(capabilities)
 
         attempts, blocks = self.attempts, self.blocks
         if epilogue and (choice := attempts[0].if_fused):

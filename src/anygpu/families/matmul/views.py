@@ -7,8 +7,10 @@ from collections.abc import Sequence
 
 from anygpu.compiler.index import Affine, Var, coalesce
 from anygpu.compiler.instructions import index_type
+from anygpu.compiler.prologue import prologue_of
 from anygpu.families.matmul.operands import Axes, Operand
 from anygpu.lang.arguments import Buffer, Parameter, stride_argument
+from anygpu.lang.capabilities import Capabilities
 from anygpu.lang.dtypes import int32
 from anygpu.lang.formulas import gcd
 from anygpu.lang.streams.staged import VECTOR_BYTES
@@ -54,12 +56,23 @@ class Traversal:
     @property
     def is_plain_matrix(self) -> bool:
         """Whether it is in whole vectors, with no bounds, and one stride for its lines and one for its batch."""
-        if self._bounds or len(self._fast) + len(self._slow) + len(self._batch) > 3:
+        if self._bounds or self._operand.recipe or len(self._fast) + len(self._slow) + len(self._batch) > 3:
             return False
         line, batch = (self._operand.address.coefficient(loops[0][0]) for loops in (self._slow, self._batch))
         return line > 0 and batch >= 0 and self.in_whole_vectors
 
-    def view(self, on_gpu: bool) -> View:
+    def view(self, capabilities: Capabilities) -> View:
+        view, recipe = self._in_memory(capabilities.parallel_groups), self._operand.recipe
+        if recipe is None:
+            return view
+        return view._replace(
+            pointer=Buffer(recipe.main.storage, view.pointer.dtype, "operand"),
+            origin=(0,),
+            batch=view.batch._replace(steps=((int(recipe.digits[-1].extent > 1),),)),
+            prologue=prologue_of(recipe, capabilities),
+        )
+
+    def _in_memory(self, on_gpu: bool) -> View:
         storage, forms = self._operand.storage, self._forms
         types = [index_type(2 * storage.length), *(int32 for _ in self._bounds)]
 

@@ -142,6 +142,10 @@ class OpenCL(Printer):
                 yield f"{self._declare(result)};"
                 operands = f'"=r"({text(result)}) : "f"({text(high)}), "f"({text(low)})'
                 yield f'__asm__("cvt.rn.bf16x2.f32 %0, %1, %2;" : {operands});'
+            case ir.Let(result, "permute_bytes", (first, second), mnemonic):
+                yield f"{self._declare(result)};"
+                operands = f'"=x"({text(result)}) : "x"({text(first)}), "x"({text(second)})'
+                yield f'__asm__("{mnemonic} %2, %1, %0" : {operands});'
             case ir.Escapable(body):
                 label = self._labels[statement] = f"end{len(self._labels)}"
                 yield from ["{", *self._block(body), f"}} {label}:;"]

@@ -11,9 +11,13 @@ from typing import NamedTuple
 from anygpu.lang.control import loop
 from anygpu.lang.memory import Pointer, array
 from anygpu.lang.streams import Slices
+from anygpu.lang.streams.computed import Place
 from anygpu.lang.tile import Tile
 from anygpu.lang.values import Int, Value, as_value, lane_numbers, minimum, vector, where
 from anygpu.lang.view import Direction, Position, Span, View, is_below, moved
+
+#: Of computed elements, which mostly share their scale with this many neighbours.
+_LEAST_RUN = 32
 
 
 def padded_pitch(length: int, width: int) -> int:
@@ -78,14 +82,37 @@ class _Packer:
                     target.store(line * pitch + i, _load_along(view, here, fast.steps[-1], length - i, width))
 
 
+class _ComputingPacker:
+    """Like a `_Packer`, for a view with a prologue. It computes whole runs, and copies the part that is wanted."""
+
+    def __init__(self, view: View, longest: int, width: int) -> None:
+        assert view.prologue
+        self._prologue, self._batch, self._width = view.prologue, view.origin[0], width
+        self._run = max(min(view.prologue.period, _LEAST_RUN), view.prologue.width * view.prologue.lane_step)
+        self._tables = view.prologue.tabulate()
+        self._line = array("private", view.pointer.dtype.computed_as, longest + 2 * self._run + width, "computed")
+
+    def copy(self, lines: Span, along: Span, destination: Pointer, pitch: int) -> None:
+        prologue, first, step = self._prologue, along.start & -self._run, self._prologue.lane_step
+        for line in loop(0, lines.length, name="line"):
+            for start in loop(first, along.stop, self._run, name="start", unroll=1):
+                place = Place(self._batch, lines.start + line, start)
+                vectors = [*prologue.reading(place, self._run, self._tables).vectors()]
+                in_order = (each for at in range(0, len(vectors), step) for each in transposed(vectors[at : at + step]))
+                for number, each in enumerate(in_order):
+                    self._line.store(start - first + number * prologue.width, each, aligned=True)
+            for i in loop(0, along.length, self._width):
+                destination.store(line * pitch + i, self._line.load(along.start - first + i, self._width))
+
+
 def transposed(rows: list[Value]) -> list[Value]:
-    """Transpose a square of vectors: each round of interleaving moves one bit from the row to the lane number."""
-    half = len(rows) // 2
+    """Takes the vectors' lanes in turn, and so transposes a square. Each round moves one bit from row to lane."""
+    half, pairs = rows[0].width // 2, len(rows) // 2
     interleaved = [lane for pair in zip(range(half), range(half, 2 * half), strict=True) for lane in pair]
-    for _ in range(half.bit_length()):
+    for _ in range(pairs.bit_length()):
         rows = [
-            vector([rows[row][lanes], rows[row + half][lanes]])[interleaved]
-            for row in range(half)
+            vector([rows[row][lanes], rows[row + pairs][lanes]])[interleaved]
+            for row in range(pairs)
             for lanes in (slice(half), slice(half, None))
         ]
     return rows
@@ -109,12 +136,17 @@ class Panel(NamedTuple):
     def pack(self, depth: Span, most_depth: int) -> Tile:
         view, rows, most_rows, width, row_major = self
         panel, pitch = _room(view, most_rows, most_depth, width, row_major=row_major)
+
+        def packer_of(most_lines: int) -> _Packer | _ComputingPacker:
+            longest = most_depth if view.depth_is_fast else most_rows
+            return _ComputingPacker(view, longest, width) if view.prologue else _Packer(view, most_lines, width)
+
         if row_major == view.depth_is_fast:
             lines, along = (rows, depth) if row_major else (depth, rows)
-            _Packer(view, most_rows if row_major else most_depth, width).copy(lines, along, panel, pitch)
+            packer_of(most_rows if row_major else most_depth).copy(lines, along, panel, pitch)
             return Tile(panel, depth.length, pitch, row_major)
         strip, strip_pitch = _room(view, width, most_depth, width, row_major=True)
-        packer = _Packer(view, width, width)
+        packer = packer_of(width)
         for row in loop(rows.start, rows.stop, width, name="row"):
             packer.copy(Span(row, minimum(row + width, rows.stop)), depth, strip, strip_pitch)
             for k in loop(0, depth.length, width, name="k"):

@@ -9,15 +9,16 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from anygpu.lang.control import Variable, barrier, group_size, loop, thread_id, when
 from anygpu.lang.dtypes import DType, uint8
 from anygpu.lang.layout import Digit, Layout
 from anygpu.lang.memory import Pointer, scratch
 from anygpu.lang.streams import Slices
+from anygpu.lang.streams.computed import Place, Reading
 from anygpu.lang.tile import Tile
-from anygpu.lang.values import Int, Value, decode_half, minimum, where
+from anygpu.lang.values import Int, Value, decode_half, minimum, vector, where
 from anygpu.lang.view import Span, View, moved
 
 if TYPE_CHECKING:
@@ -148,6 +149,32 @@ class ViewCopier:
                 copy.start(target.plane(number).pointer, source + address, valid)
 
 
+class ComputedCopier:
+    """Like a `ViewCopier`, for a view with a prologue. What waits in registers is still packed."""
+
+    def __init__(self, view: View, first_row: Value, staging: Staging) -> None:
+        self._view, self._first_row, self.staging = view, first_row, staging
+        self._layout = _copy_layout(view, staging)
+        self._lane = self._layout.lane_offset(thread_id())
+
+    def fetch(self, k: Int, stop: Value) -> list[tuple[Reading, list[Value], Value]]:
+        view, width, fetched = self._view, self._layout.width, []
+        assert view.prologue
+        last_row = (view.outer.axis.size - 1) & -(1 if view.depth_is_fast else width)
+        for row, column in self._layout.register_offsets():
+            outer, index = minimum(self._first_row + self._lane[0] + row, last_row), k + self._lane[1] + column
+            reading = view.prologue.reading(Place.of(view, outer, where(stop > index, index, 0)), width)
+            fetched.append((reading, reading.fetch(), stop > index))
+        return fetched
+
+    def commit(self, fetched: list[tuple[Reading, list[Value], Value]], tile: Tile) -> None:
+        for offset, (reading, registers, inside) in zip(self._layout.register_offsets(), fetched, strict=True):
+            reading.take(registers)
+            parts = reading.scalars() if self.staging.dtype.is_float else reading.halves(self._view.pointer.dtype)
+            register = vector([where(inside, part, 0) for part in parts]).view(self.staging.dtype.computed_as)
+            tile.beside(self._lane, offset).store(0, 0, register, self._layout)
+
+
 def stage_bytes(stagings: Sequence[Staging]) -> int:
     """The room for a slice of each operand. The first must have the strictest alignment."""
     alignment = stagings[0].alignment
@@ -181,14 +208,14 @@ class Ring:
         barrier()
 
 
-def buffered_stream(copiers: Sequence[ViewCopier], span: Span, step: int, *, lag: int = 0) -> Slices:
+def buffered_stream(copiers: Sequence[ViewCopier | ComputedCopier], span: Span, step: int, *, lag: int = 0) -> Slices:
     """For any GPU: the next slice waits in registers while this one is multiplied, then fills the next buffer.
 
     Tiles stay valid for `lag` more turns, for products that run in the background. The span must not be empty.
     """
     ring = Ring([copier.staging for copier in copiers], 2 + lag)
 
-    def commit(fetched: list[list[list[Value]]]) -> None:
+    def commit(fetched: list[Any]) -> None:
         for copier, registers, tile in zip(copiers, fetched, ring[0], strict=True):
             copier.commit(registers, tile)
         # Also keeps a fast lane from refilling a buffer while a slow one still reads it.

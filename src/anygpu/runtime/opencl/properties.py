@@ -75,6 +75,11 @@ def _uses_bfloat16_dots(device: cl.Device, kind: Kind) -> bool:
     return is_able and sys.platform == "linux" and has_bfloat16_dots(Path("/proc/cpuinfo").read_text("utf-8"))
 
 
+def _permutes_bytes(device: cl.Device, kind: Kind) -> bool:
+    is_able = kind == "CPU" and "PoCL" in device.platform.version and device.native_vector_width_float >= 8
+    return is_able and sys.platform == "linux" and "avx2" in Path("/proc/cpuinfo").read_text("utf-8").split()
+
+
 def _compute_units(device: cl.Device) -> int:
     if intel.serves(device):
         return intel.cores(device.max_compute_units, min(query_words(device, _INTEL_SUBGROUP_SIZES), default=8))
@@ -128,6 +133,7 @@ def _capabilities(device: cl.Device, kind: Kind) -> Capabilities:
         parallel_groups=kind != "CPU",
         vector_bytes=min(64, max(16, 4 * device.native_vector_width_float)),
         bfloat16_dots=_uses_bfloat16_dots(device, kind),
+        byte_permutes=_permutes_bytes(device, kind),
         few_registers=kind != "CPU" and (device.vendor_id == INTEL or is_apples or "Mali" in chip or "Adreno" in chip),
         # Some Mali drivers allow less along one dimension than in all.
         group_size=min(device.max_work_group_size, device.max_work_item_sizes[0]),

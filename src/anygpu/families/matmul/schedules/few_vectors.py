@@ -21,9 +21,9 @@ from anygpu.lang.control import Variable, barrier, loop, thread_id, when
 from anygpu.lang.dtypes import DType
 from anygpu.lang.layout import Digit, Layout
 from anygpu.lang.memory import Pointer, array
-from anygpu.lang.streams.direct import DepthShare, Elements, LaneReader, fetched_ahead
+from anygpu.lang.streams.direct import ComputingReader, DepthShare, Elements, LaneReader, ScaledElements, fetched_ahead
 from anygpu.lang.tile import Tile
-from anygpu.lang.values import Int, Value, as_value, fold_lanes, literal, vector
+from anygpu.lang.values import Int, Value, as_value, fold_lanes, literal, multiply_add, vector
 from anygpu.lang.view import View
 
 #: The most partial sums that lie in local memory at once.
@@ -130,10 +130,12 @@ class FewVectorsSchedule:
             return team * _count(operand.lanes, way) + _rank(row if way == "rows" else column, operand.lanes, way)
 
         run = min(self.lane_depth, (matrix if matrix.depth_is_fast else vectors).alignment)
+        if matrix.prologue and matrix.depth_is_fast:
+            run = min(self.lane_depth, matrix.prologue.period)
         share = DepthShare(lane(depth_team, atom.a, "columns"), self.depth // self.lane_depth, self.lane_depth, run)
         first_line = own_lines.start + lane(line_team, atom.a, "rows") * self.lane_lines
         first_vector = own_vectors.start + lane(0, atom.b, "rows") * self.lane_vectors
-        of_matrix = LaneReader(matrix, first_line, self.lane_lines, share)
+        of_matrix = (ComputingReader if matrix.prologue else LaneReader)(matrix, first_line, self.lane_lines, share)
         of_vectors = LaneReader(vectors, first_vector, self.lane_vectors, share)
         for k, fetched in fetched_ahead(of_matrix, block.depth, self.depth):
             # The vectors come from the caches, so they need no head start.
@@ -153,11 +155,16 @@ class _TeamSums:
 
     def add_product(self, a: Elements, b: Elements) -> None:
         atom, (matrix, vectors) = self._schedule.atom, self._schedule.swapped(a, b)
-        count = atom.c.register_count
+        count, sums = atom.c.register_count, self._sums.registers
+        if isinstance(matrix, ScaledElements):
+            sums = [Variable(literal(0, self._dtype), "unscaled") for _ in sums]
         for turn in range(self._schedule.lane_depth // _count(atom.a.elements, "columns")):
             for copy, (row, column) in enumerate(self._copies.register_offsets()):
                 fragments = _fragment(matrix, atom.a, row, turn), _fragment(vectors, atom.b, column, turn)
-                atom.issue(*fragments, self._sums.registers[copy * count : (copy + 1) * count])
+                atom.issue(*fragments, sums[copy * count : (copy + 1) * count])
+        if isinstance(matrix, ScaledElements):
+            for total, part, (row, _) in zip(self._sums.registers, sums, self._copies.register_offsets(), strict=True):
+                total.set(multiply_add(part.get(), matrix.scales[row], total.get()))
 
     def write(self, output: Output, mend: Mend | None) -> Value:
         """Adds up the teams' sums, a band of lines at a time, with one work-item for each result."""

@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from anygpu.families.matmul.kernel import BlockSizes, Grid, Mend, Output, OutputBlock, Shape
 from anygpu.lang.atoms.atom import Atom
@@ -19,6 +19,7 @@ from anygpu.lang.streams import Slices
 from anygpu.lang.streams.staged import (
     STAGES,
     VECTOR_BYTES,
+    ComputedCopier,
     Split,
     Staging,
     ViewCopier,
@@ -88,12 +89,13 @@ class GpuSchedule:
         return RegisterSums(self, block, dtype)
 
     def stream(self, a: View, b: View, block: OutputBlock) -> Slices:
-        copiers = [
-            ViewCopier(view, span.start, self._staging(rows, self._reads_either_way and view.depth_is_fast))
+        copiers: list[Any] = [
+            (ComputedCopier if view.prologue else ViewCopier)(view, span.start, self._staging(rows, self._reads_either_way and view.depth_is_fast))
             for view, span, rows in zip((a, b), (block.rows, block.columns), self.shape, strict=True)
         ]
         slices, lag = (copiers, block.depth, self.depth), self.atom.lag
-        if self.copy and min(a.alignment, b.alignment) * self.atom.operand.size >= VECTOR_BYTES:
+        are_stored = not (a.prologue or b.prologue)
+        if self.copy and are_stored and min(a.alignment, b.alignment) * self.atom.operand.size >= VECTOR_BYTES:
             return asynchronous_stream(*slices, self.copy, stages=self.stages, lag=lag)
         return buffered_stream(*slices, lag=lag)
 

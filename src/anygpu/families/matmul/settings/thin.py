@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from anygpu.compiler.index import ceil_div
 from anygpu.compiler.loop_settings import LONGEST_CHAIN, group_size
 from anygpu.families.matmul.kernel import BlockSizes, ProductSchedule, Shape
@@ -11,7 +13,7 @@ from anygpu.families.matmul.settings.tilings import Tiling, fits, matrix_unit, s
 from anygpu.lang.atoms import nvidia
 from anygpu.lang.atoms.atom import fma
 from anygpu.lang.capabilities import Capabilities
-from anygpu.lang.dtypes import DType, float32
+from anygpu.lang.dtypes import DType, float32, uint8
 from anygpu.runtime.findings import THIN_PRODUCTS
 
 _MOST_VECTORS = 32
@@ -48,6 +50,24 @@ def choose(
         # Arithmetic bounds these as much as memory does.
         return None if unit else _staged(vectors, shape, dtype, capabilities)
     return _widest_that_fills(_on_fma(vectors, dtype, way, capabilities), shape, dtype, capabilities)
+
+
+def for_computed(
+    shape: Shape, dtype: DType, computed_rows: bool, depth_is_fast: bool, capabilities: Capabilities
+) -> tuple[ProductSchedule, BlockSizes] | None:
+    """For a matrix that is computed as it is loaded. None if the usual tiles serve better."""
+    vectors, lines = shape[1:3][::-1] if computed_rows else shape[1:3]
+    if vectors > min(lines, _MOST_VECTORS) or _are_small_matrices(shape, dtype, capabilities):
+        return None
+    way, has_mma = (computed_rows, depth_is_fast), f"mma.m16n8k16.{dtype}" in capabilities.instructions
+    if not suits(shape, dtype, capabilities) or (vectors > 8 and not has_mma):
+        return None
+    schedules = (_on_matrix_units if vectors > 1 and has_mma else _on_fma)(vectors, dtype, way, capabilities)
+    if depth_is_fast and capabilities.is_real_gpu:
+        # 32 codes of four bits fill a lane's widest load, and mostly have one scale.
+        depth = 16 if capabilities.few_registers or schedules[0].lane_vectors > 2 else 32
+        schedules = [replace(each, lane_lines=min(each.lane_lines, 4), lane_depth=depth) for each in schedules]
+    return _widest_that_fills(schedules, shape, uint8, capabilities)
 
 
 def suits(shape: Shape, dtype: DType, capabilities: Capabilities) -> bool:
