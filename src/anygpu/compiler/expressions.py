@@ -201,6 +201,10 @@ def renamed(root: Expr, names: Mapping[Var, Affine]) -> Expr:
         if isinstance(expr, Position):
             form = expr.form.renamed(names)
             form = Affine.sum(((made.get(term, term), factor) for term, factor in form.terms), form.constant)
-            twin = Load(expr.storage, form, expr.mask and made[expr.mask], expr.dtype) if isinstance(expr, Load) else Position(form)
+            twin = (
+                Load(expr.storage, form, expr.mask and made[expr.mask], expr.dtype)
+                if isinstance(expr, Load)
+                else Position(form)
+            )
         made[expr] = twin
     return made[root]

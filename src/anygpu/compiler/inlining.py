@@ -245,7 +245,9 @@ class Inliner:
         if self._range(rest)[0] < 0:
             whole, rest = Affine(), high
         highest = self._range(rest)[1]
-        quotient = self._once(Division, rest, divisor, False, largest=highest // divisor if highest < math.inf else None)
+        quotient = self._once(
+            Division, rest, divisor, False, largest=highest // divisor if highest < math.inf else None
+        )
         remainder = self._once(Division, rest, divisor, True, largest=divisor - 1)
         return whole + Affine.of(quotient), low + Affine.of(remainder) * unit
 

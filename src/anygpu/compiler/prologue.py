@@ -76,7 +76,9 @@ def _moves(exprs: Sequence[Expr], digits: Sequence[Var]) -> dict[Expr, int]:
     """For each expression, a mask of the digits that it changes with."""
     masks: dict[Expr, int] = {}
     for expr in exprs:
-        own = (1 << at for at, digit in enumerate(digits) if isinstance(expr, Position) and expr.form.coefficient(digit))
+        own = (
+            1 << at for at, digit in enumerate(digits) if isinstance(expr, Position) and expr.form.coefficient(digit)
+        )
         masks[expr] = functools.reduce(operator.or_, (masks[each] for each in expr.inputs), sum(own))
     return masks
 
@@ -108,7 +110,7 @@ def _along(graph: Graph, element: Expr, dtype: DType, batch: Var, line: Var, fas
 
 def recipe_of(node: Node, index: Index, batch: Var, lines: Var, depth: Var) -> tuple[Recipe, Var] | None:
     """How to compute `node[index]` from packed memory that is much smaller, if it comes from such; and its fast axis."""
-    if node.dtype.computed_as is not float32 or volume((lines, depth)) < LEAST_ELEMENTS or not _may_be_packed(node):
+    if node.dtype.computed_as is not float32 or not _may_be_packed(node):
         return None
     element = node.at(index)
     found = (
@@ -144,12 +146,14 @@ def _tabulated(exprs: Sequence[Expr], digits: Sequence[Var]) -> Iterator[tuple[E
 def _lane_step(recipe: Recipe, width: int, in_words: bool) -> int:
     """How many elements apart a vector's lanes are best, so that they read neighbouring bytes or words."""
     steps = [recipe.main.form.coefficient(bit) for bit in recipe.digits[:-3]]
-    for unit in (4, 1) if in_words and recipe.main.dtype.size == 1 else (1,):
-        wanted = [unit << at for at in range(width.bit_length() - 1)]
-        for first in range(min(len(steps), 4)):
-            if steps[first : first + len(wanted)] == wanted:
-                return 1 << first
-    return 1
+    count = width.bit_length() - 1
+    options = {1 << first: steps[first : first + count] for first in range(min(len(steps) - count, 4) + 1)}
+
+    def cost(step: int) -> float:
+        is_in_words = in_words and recipe.main.dtype.size == 1 and options[step] == [4 << at for at in range(count)]
+        return 0 if is_in_words else sum(each if each > 0 else _LONGEST_CELL for each in options[step])
+
+    return min(options, key=cost)
 
 
 def prologue_of(recipe: Recipe, capabilities: Capabilities) -> Prologue:

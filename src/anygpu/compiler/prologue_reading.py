@@ -21,7 +21,7 @@ from anygpu.lang.arguments import Buffer
 from anygpu.lang.dtypes import DType, bool_, float32, uint32
 from anygpu.lang.memory import Pointer
 from anygpu.lang.streams.computed import Place, Scaled
-from anygpu.lang.tables import BitField, Table, table_of
+from anygpu.lang.tables import BitField, Table, tables_of
 from anygpu.lang.values import Int, Value, as_value, encode_half, literal, minimum, vector, where
 from anygpu.lang.view import is_below
 
@@ -30,6 +30,8 @@ Lanes = tuple[int, ...]
 Result = Value | BitField
 
 _PREFETCH_BYTES = 33 * 64
+#: The digits that tell eight neighbours apart.
+_NEIGHBOURS = 7
 
 
 class Source(NamedTuple):
@@ -68,10 +70,8 @@ class Prologue(NamedTuple):
             reading = self.reading(Place(0, 0, 0), 1)
             return reading.given(code, minimum(codes, self.instructions[code].detail), number).spread(codes.width)
 
-        return {
-            number: table_of(functools.partial(entries, number, code), self.instructions[number].dtype, self.permutes)
-            for number, code in self.tables
-        }
+        sources = [(functools.partial(entries, *each), self.instructions[each[0]].dtype) for each in self.tables]
+        return dict(zip(dict(self.tables), tables_of(sources, self.permutes), strict=True))
 
     def reading(self, place: Place, count: int, tables: dict[int, Table] | None = None) -> Reading:
         return Reading(self, place, count, tables or {})
@@ -134,9 +134,17 @@ class Reading:
 
     def halves(self, dtype: DType) -> list[Value]:
         """The elements' bits in half precision: in words, unless there is only one."""
-        last = self._instructions[-1]
-        rounds = last.detail == Cast(dtype) and self._last not in self._tables
-        wide = [self._value(last.operands[0] if rounds else self._last, (at,)).to(float32) for at in range(self._count)]
+        wide = []
+        for at in range(self._count):
+            last = self._instructions[number := self._outermost((at,))]
+            rounds = (
+                last.detail == Cast(dtype)
+                and last.dtype is dtype
+                and self._instructions[last.operands[0]].dtype.is_float
+            )
+            wide.append(
+                self._value(last.operands[0] if rounds and number not in self._tables else number, (at,)).to(float32)
+            )
         pairs = [encode_half(vector(wide[at : at + 2]), dtype) for at in range(0, self._count, 2)]
         return [pair.view(uint32) for pair in pairs] if self._count > 1 else pairs
 
@@ -151,15 +159,21 @@ class Reading:
 
     def factored(self) -> Iterator[Scaled]:
         """The `vectors`, with any factor that neighbours share kept apart. Those then give the same object."""
-        last = self._instructions[-1]
-        is_product = last.detail is multiply and self._last not in self._tables
-        shared = [each for each in last.operands if is_product and not self._instructions[each].moves & 7]
         for lanes in self._vectors():
-            if shared:
+            last = self._instructions[number := self._outermost(lanes)]
+            shared = [each for each in last.operands if not self._instructions[each].moves & _NEIGHBOURS]
+            if last.detail is multiply and shared and number not in self._tables:
                 other = last.operands[last.operands[0] == shared[0]]
                 yield Scaled(self._value(other, lanes).spread(len(lanes)), self._value(shared[0], lanes))
             else:
                 yield Scaled(self._value(self._last, lanes).spread(len(lanes)), None)
+
+    def _outermost(self, lanes: Lanes) -> int:
+        """The last instruction that these lanes compute, leaving out known choices between pieces."""
+        number = self._last
+        while self._instructions[number].kind == "piece" and (chosen := self._chosen(number, lanes)) is not None:
+            number = chosen
+        return number
 
     def _own(self, number: int, lanes: Lanes) -> Lanes:
         return _collapsed([at & self._instructions[number].moves for at in lanes])

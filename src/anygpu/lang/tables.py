@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 from anygpu.lang.control import barrier, group_size, thread_id, when
@@ -14,6 +14,9 @@ from anygpu.lang.values import Value, lane_numbers, let, literal, vector
 ENTRIES = 16
 #: Interleaving takes the first or the last eight of 16 bytes. In this order, each word's own bytes come back to it.
 _BEFORE_INTERLEAVING = 0x05040100, 0x0D0C0908, 0x07060302, 0x0F0E0B0A
+
+#: From codes to their numbers.
+Entries = Callable[[Value], Value]
 
 
 class BitField(NamedTuple):
@@ -89,15 +92,20 @@ class _InRegisters:
         return bits.view(float32)
 
 
-def table_of(entries: Callable[[Value], Value], dtype: DType, permutes: bool) -> Table:
-    """`entries` gives the numbers for some codes, which `dtype` holds exactly. The whole workgroup must call this."""
-    if group_size() > 1:
-        # Sixteen words lie in as many banks, so no look-up waits for another.
-        stored = _Stored(array("local", float32, ENTRIES, "table"))
-        with when(thread_id() < ENTRIES):
-            stored.entries[thread_id()] = entries(thread_id())
-        barrier()
-        return stored
+def _private(entries: Entries, dtype: DType, permutes: bool) -> Table:
     stored, values = _Stored(array("private", float32, ENTRIES, "table")), entries(lane_numbers(ENTRIES))
     stored.entries.store(0, values, aligned=True)
     return _InRegisters(values, dtype, stored) if permutes else stored
+
+
+def tables_of(sources: Sequence[tuple[Entries, DType]], permutes: bool) -> list[Table]:
+    """Each dtype holds its table's entries exactly. The whole workgroup must call this."""
+    if group_size() == 1 or not sources:
+        return [_private(*each, permutes) for each in sources]
+    # Sixteen words lie in as many banks, so no look-up waits for another.
+    tables = [_Stored(array("local", float32, ENTRIES, "table")) for _ in sources]
+    with when(thread_id() < ENTRIES):
+        for table, (entries, _) in zip(tables, sources, strict=True):
+            table.entries[thread_id()] = entries(thread_id())
+    barrier()
+    return [*tables]

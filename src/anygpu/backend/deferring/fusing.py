@@ -139,7 +139,6 @@ class _Trace:
         #: For each operator, the loops in which it reduces.
         self.sums: list[list[Loop]] = []
         inputs.graph.frees_inputs = not entries[0][0].is_wide
-        inputs.graph.computes_operands = False
         self._add_inputs()
         for position in range(len(entries)):
             try:
@@ -170,7 +169,9 @@ class _Trace:
     def _view(self, use: _Use) -> torch.Tensor:
         (base, start), (_, shape, strides, dtype, _) = self._bases[self._memory(use)], use.given
         if dtype is not base.dtype:
-            raise TypeError("it takes memory as another dtype")
+            if use.place in self._updated or dtype.itemsize != base.itemsize:
+                raise TypeError("it takes memory as another dtype")
+            base = base.view(dtype)
         return base.as_strided(shape, strides, (use.offset - start) // dtype.itemsize)
 
     def _add_operator(self, position: int) -> None:
@@ -268,16 +269,18 @@ def _own_sum_orders(entry: Entry) -> list[Hashable]:
     return step.sum_orders
 
 
-def _fused(entries: Sequence[Entry], kept: set[Place], inputs: Inputs) -> Fused:
+def _fused(entries: Sequence[Entry], kept: set[Place], unpacks: bool, inputs: Inputs) -> Fused:
+    """If it `unpacks`, only the last operator sums, and it may do so in another order."""
+    inputs.graph.computes_operands = unpacks
     trace = _Trace(entries, kept, inputs)
-    for position, orders in enumerate(trace.sum_orders() if any(trace.sums) else ()):
+    for position, orders in enumerate(trace.sum_orders() if any(trace.sums) and not unpacks else ()):
         own = _own_sum_orders(entries[position]) if orders else []
         if len(own) != len(orders) or any(order not in (None, usual) for order, usual in zip(orders, own, strict=True)):
             raise _Unfusable(position)
     return trace.plan()
 
 
-def _parts(window: Sequence[Entry], held: set[Place], start: int, stop: int) -> list[Part]:
+def _parts(window: Sequence[Entry], held: set[Place], start: int, stop: int, unpacks: bool = False) -> list[Part]:
     if stop - start < 2:
         return [Part(start, stop)] * (stop - start)
     entries = window[start:stop]
@@ -288,14 +291,25 @@ def _parts(window: Sequence[Entry], held: set[Place], start: int, stop: int) -> 
                 raise _Unfusable(position)
         with dispatcher.plain_dispatch():
             return [
-                Part(start, stop, planned(entries[0][0].device_index, "", functools.partial(_fused, entries, kept)))
+                Part(
+                    start,
+                    stop,
+                    planned(entries[0][0].device_index, "", functools.partial(_fused, entries, kept, unpacks)),
+                )
             ]
     except _Unfusable as unfusable:
         cuts = start, start + unfusable.position, start + unfusable.position + 1, stop
     except Exception:
         # Most likely a kernel is too large, and halving finds where. The calls have returned, so nothing may fail.
         cuts = start, (start + stop) // 2, (start + stop) // 2, stop
-    return [part for first, last in itertools.pairwise(cuts) for part in _parts(window, held, first, last)]
+    return [part for first, last in itertools.pairwise(cuts) for part in _parts(window, held, first, last, unpacks)]
+
+
+def unpacking_parts(head: Sequence[Entry], needed: set[Place]) -> list[Part]:
+    """Fuses the operators from packed weights to their product. Results that none of them reads are stored too."""
+    read = {values[given.at] for step, values in head for given in step.taken}
+    unread = {values[at] for step, values in head for at in step.results} - read
+    return _parts(head, needed | unread, 0, len(head), unpacks=True)
 
 
 def parts(window: Sequence[Entry]) -> list[Part]:

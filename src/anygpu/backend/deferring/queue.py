@@ -76,6 +76,10 @@ class _State:
         self.lock = threading.RLock()
         self.window: list[Entry] = []
         self.products: set[Step] = set()
+        #: If the window begins by unpacking weights: the places of what it has made of them, and how many operators
+        #: lead up to the product that takes one of those, once that has come.
+        self.unpacked: set[Any] = set()
+        self.head = 0
         #: All that is queued belongs to one device and one thread, whose record gets its faults.
         self.owner: tuple[Device, int] | None = None
         self.record: Record | None = None
@@ -106,10 +110,14 @@ def add(step: Step, values: list[Any], updates_parameters: bool = False) -> bool
             state.owner = step.device, _thread()
         if step.era is not state.era:
             step.note_use(state.era)
-        if step.kind != state.kind or step in state.products or len(state.window) >= _LONGEST_WINDOW:
+        byte_count = step.byte_count
+        if (step.unpacks or state.unpacked) and _joins_unpacking(state, step, values):
+            # Expanded weights will get no memory.
+            byte_count *= state.unpacked.isdisjoint(_places(values, step.results))
+        elif step.kind != state.kind or step in state.products or len(state.window) >= _LONGEST_WINDOW:
             _end_window(state, waits=False)
             state.kind = step.kind
-        if allocator.allocated + state.promised_bytes + step.byte_count > _SAFE_SHARE * allocator.budget:
+        if allocator.allocated + state.promised_bytes + byte_count > _SAFE_SHARE * allocator.budget:
             flush()
             if allocator.allocated + step.byte_count > _SAFE_SHARE * allocator.budget:
                 return False
@@ -117,13 +125,40 @@ def add(step: Step, values: list[Any], updates_parameters: bool = False) -> bool
             state.record = step.device.fault_record()
         if step.is_product:
             state.products.add(step)
-        state.promised_bytes += step.byte_count
+        state.promised_bytes += byte_count
         state.window.append((step, values))
         if updates_parameters or (step.is_wide and len(state.window) >= _LONGEST_WIDE_WINDOW):
             # That ends a step of training, and the device should not wait for the next.
             state.era = Era(state.era.flushes, state.era.updates + updates_parameters)
             _end_window(state, waits=False)
     return True
+
+
+def _joins_unpacking(state: _State, step: Step, values: list[Any]) -> bool:
+    """Keeps a window open from the operator that unpacks weights until the program has dropped their product's operand."""
+    is_open = len(state.window) < _LONGEST_WINDOW and any(place.is_held for place in state.unpacked)
+    if step.unpacks and (state.head or not is_open):
+        _end_window(state, waits=False)
+    elif state.head or not is_open:
+        return is_open and not step.is_wide
+    continues = step.unpacks or any(values[given.at] in state.unpacked for given in step.taken)
+    if step.is_element_wise:
+        state.unpacked |= _places(values, step.results if continues else ())
+    elif continues and step.takes_prologue:
+        state.head = len(state.window) + 1
+    else:
+        state.unpacked = set()
+    return bool(state.unpacked)
+
+
+def spares(place: Any = None) -> bool:
+    """Whether the host may fill this place, or a small new one, without a flush that would part weights from their
+    product. Libraries upload their tables and shifts in the middle of unpacking.
+    """
+    state = _state
+    with state.lock:
+        queued: list[Job] = [*state.window, *state.jobs] if state.unpacked else []
+        return bool(queued) and not any(place in _places(values, work.places) for work, values in queued)
 
 
 def era() -> Era:
@@ -162,7 +197,7 @@ def _end_window(state: _State, *, waits: bool) -> None:
 
 def _regroup(state: _State, window: list[Entry]) -> None:
     length = len(window)
-    jobs = window if length == 1 else window[0][0].regrouped(window, state.era)
+    jobs = window if length == 1 else window[0][0].regrouped(window, state.era, state.head)
     # A signal handler may have used the device meanwhile.
     if window is state.window and len(window) == length:
         _queue_jobs(state, jobs)
@@ -207,7 +242,7 @@ def _try_again(state: _State) -> None:
 @interrupts.shielded
 def _queue_jobs(state: _State, jobs: Sequence[Job]) -> None:
     state.jobs += jobs
-    state.window, state.products = [], set()
+    state.window, state.products, state.unpacked, state.head = [], set(), set(), 0
 
 
 @interrupts.shielded

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
@@ -10,14 +11,16 @@ import torch
 
 from anygpu.backend.deferring import queue, windows
 from anygpu.backend.device import storage
-from anygpu.backend.library import is_ours
+from anygpu.backend.library import aten, is_ours
 from anygpu.backend.operators.table import PRECISION
 from anygpu.backend.private import dispatcher
 from anygpu.backend.private.dispatcher import Operator, tree_leaves
 from anygpu.backend.tensor_plan import TensorPlan
 from anygpu.compiler.graph import Graph
 from anygpu.compiler.plan import Progress
+from anygpu.compiler.prologue import LEAST_ELEMENTS
 from anygpu.compiler.steps import Loop
+from anygpu.families.matmul.computed import TAKES_PROLOGUE
 from anygpu.lang.ir import KernelError
 from anygpu.runtime import footprint
 
@@ -26,6 +29,7 @@ _MOST_TENSORS = 32
 #: What a step holds of the host's memory, and what each of its tensors adds.
 _STEP_BYTES, _TENSOR_BYTES = 1500, 400
 _Generator = torch.Generator
+_ON_BITS = frozenset({aten.bitwise_and, aten.bitwise_right_shift, aten.__rshift__})
 
 
 class Given(NamedTuple):
@@ -45,11 +49,14 @@ class Traits(NamedTuple):
     reduces: bool
     #: The float32 precision that it was made for, if that mattered.
     precision: str | None
+    #: Whether it is a product that could compute a matrix as it loads it.
+    takes_prologue: bool
 
     @classmethod
     def of(cls, graph: Graph) -> Traits:
         loops = [each for each in graph.steps if isinstance(each, Loop)]
-        return cls(len(loops) < len(graph.steps), any(each.columns for each in loops), graph.shared.get(PRECISION))
+        is_product, reduces = len(loops) < len(graph.steps), any(each.columns for each in loops)
+        return cls(is_product, reduces, graph.shared.get(PRECISION), TAKES_PROLOGUE in graph.shared)
 
 
 class _Number(NamedTuple):
@@ -67,6 +74,13 @@ class _Number(NamedTuple):
 
 def _replaced(value: Any, replace: Callable[[Any], Any]) -> Any:
     return [_replaced(each, replace) for each in value] if type(value) in (list, tuple) else replace(value)
+
+
+def _may_be_weights(op: Operator, given: Given) -> bool:
+    """Bytes; or words that are shifted or masked, as indices are not."""
+    if given.dtype is torch.bool or 16 * math.prod(given.shape) * given.dtype.itemsize < LEAST_ELEMENTS:
+        return False
+    return given.dtype.itemsize == 1 or (given.dtype.itemsize <= 4 and op.overloadpacket in _ON_BITS)
 
 
 class Step(queue.Work):
@@ -92,6 +106,10 @@ class Step(queue.Work):
         self.seeds = range(first_seed, first_seed + plan.seed_count)
         self.is_product, self.reduces = traits.is_product, traits.reduces
         self.is_wide = len(self.taken) > _MOST_TENSORS
+        self.takes_prologue = traits.takes_prologue
+        self.is_element_wise = not (self.is_product or self.reduces or self.is_wide)
+        #: Whether it may be the first to expand quantised weights.
+        self.unpacks = self.is_element_wise and not self.updated and any(_may_be_weights(op, x) for x in self.taken)
         tensors = *self.taken, *self.made
         self.can_fuse = all(not each.dtype.is_complex and 0 not in each.shape for each in tensors)
         self._settings = torch.get_default_dtype(), traits.precision

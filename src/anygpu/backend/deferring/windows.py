@@ -57,8 +57,25 @@ def _is_due(key: tuple[Any, ...], era: Era) -> bool:
     return count >= OFTEN or era.soon_follows(last)
 
 
-def regrouped(window: Sequence[Entry], era: Era) -> Sequence[Job]:
-    """The jobs that do a window's work. They give the same bits whether they are fused or not."""
+def _unpacking(head: Sequence[Entry], rest: Sequence[Entry]) -> Sequence[Job]:
+    """Operators from packed weights to their product. They are fused at first sight, since memory depends on that."""
+    if FUSION in head[0][0].device.capabilities.turned_off or not all(step.can_be_traced_now for step, _ in head):
+        return head
+    needed = {values[given.at] for step, values in rest for given in step.taken}
+    # A result that is dropped from now on is still stored.
+    needed.update(values[at] for step, values in head for at in step.results if values[at] and values[at].is_held)
+    key = _key(head), *(values[at] in needed for step, values in head for at in step.results)
+    planned = _planned.get(key) or _planned.add(key, _Planned(fusing.unpacking_parts(head, needed)))
+    if not planned.is_ready:
+        planned.prepare()
+    return _jobs(head, planned)
+
+
+def regrouped(window: Sequence[Entry], era: Era, head: int = 0) -> Sequence[Job]:
+    """The jobs that do a window's work. After its `head`, they give the same bits whether they are fused or not."""
+    if head:
+        rest = window[head:]
+        return [*_unpacking(window[:head], rest), *(regrouped(rest, era) if len(rest) > 1 else rest)]
     key = _key(window)
     planned = _planned.get(key)
     if planned is None:
@@ -76,6 +93,10 @@ def regrouped(window: Sequence[Entry], era: Era) -> Sequence[Job]:
         if not _is_due((key,), era):
             return window
         planned.prepare()
+    return _jobs(window, planned)
+
+
+def _jobs(window: Sequence[Entry], planned: _Planned) -> list[Job]:
     jobs: list[Job] = []
     for start, stop, fused in planned.parts:
         if fused is None:

@@ -204,7 +204,8 @@ class Blueprint:
     def allocate(self) -> torch.Tensor:
         values: list[Any] = []
         tensor, allocator = self.create(values), self._device.allocator
-        if self.byte_count > _SMALL_BYTES or allocator.allocated + self.byte_count > allocator.budget // 2:
+        is_tight = allocator.allocated + self.byte_count > allocator.budget // 2
+        if self.byte_count > _SMALL_BYTES or (is_tight and not queue.spares()):
             # Queued operators keep blocks that the program has dropped, and have been promised others.
             queue.flush()
         values[0].memory()
@@ -231,10 +232,13 @@ def new_storage(byte_count: int, device: torch.device) -> torch.UntypedStorage:
     return empty((byte_count,), (1,), torch.uint8, device).untyped_storage()
 
 
-def locate(tensor: torch.Tensor, *, only_reads: bool = False) -> tuple[Device, MemoryBlock, int]:
+def locate(
+    tensor: torch.Tensor, *, only_reads: bool = False, is_upload: bool = False
+) -> tuple[Device, MemoryBlock, int]:
     """The device, the block, and the byte offset in it of a tensor that has elements."""
-    queue.flush()
     address = tensor.data_ptr()
+    if not is_upload or address >> OFFSET_BITS in SHARED or not queue.spares(PLACES[address >> OFFSET_BITS]):
+        queue.flush()
     place = PLACES[address >> OFFSET_BITS]
     check_backed(tensor)
     if not only_reads:

@@ -99,7 +99,7 @@ def upload(target: torch.Tensor, host: torch.Tensor) -> None:
         # The gaps go there and back.
         dense, host = target, download(target).copy_(host)
     if dense.numel():
-        device, block, offset = storage.locate(dense)
+        device, block, offset = storage.locate(dense, is_upload=True)
         device.write(block, offset, _bytes_of(host))
     if dense is not target:
         _move_bits(target, dense)

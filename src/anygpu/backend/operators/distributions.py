@@ -11,10 +11,10 @@ from torch import Tensor
 
 from anygpu.backend.library import aten
 from anygpu.backend.operators.checks import checked, required
-from anygpu.compiler.combines import is_not_negative
 from anygpu.backend.operators.own_operators import widened
 from anygpu.backend.operators.special.gamma import log_poisson
 from anygpu.backend.operators.table import Call, decomposes, lowers, require
+from anygpu.compiler.combines import is_not_negative
 from anygpu.compiler.graph import EXPENSIVE, Node
 from anygpu.compiler.instructions import index_type
 from anygpu.families.elementwise import random

@@ -10,7 +10,6 @@ from anygpu.families.elementwise import special
 from anygpu.lang.control import Variable, loop, when
 from anygpu.lang.dtypes import bool_, float32, float64, int32
 from anygpu.lang.values import Value, call, in_any_lane, literal, multiply_add, vector, where
-from anygpu.lang.view import is_below
 
 
 @functools.cache

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
 from anygpu.compiler.combines import SUM
-from anygpu.compiler.expressions import Apply, Constant, Expr, Sums, cast
+from anygpu.compiler.expressions import Apply, Constant, Expr, Sums, cast, renamed
 from anygpu.compiler.graph import Graph, Node
 from anygpu.compiler.index import Affine, Var, in_memory_order, volume
 from anygpu.compiler.steps import Loop, Store
@@ -213,6 +214,25 @@ def _try_compensated(problem: _Problem, choice: Choice | None = None) -> bool:
     return True
 
 
+def _try_panels(problem: _Problem, matrix: computed.Computed, other: Factor, axes: Axes, precision: Precision) -> bool:
+    """Expands a bounded part of the matrix at a time. The axes' columns are its lines."""
+    (lines,), (depth,), capabilities = axes.columns, axes.depth, problem.capabilities
+    share = persistent.panel_lines(volume(axes.rows), lines.extent, depth.extent, other.node.dtype, capabilities)
+    if axes.batch or share is None:
+        return False
+
+    def finish(names: dict[Var, Affine], sums: Expr) -> Store:
+        whole = problem.finish(sums)
+        return whole._replace(address=whole.address.renamed(names), value=renamed(whole.value, names))
+
+    for first in range(0, lines.extent, share):
+        part = Var(min(share, lines.extent - first))
+        panel = computed.expanded(problem.graph, matrix, first, part, depth)
+        finish_part = functools.partial(finish, {lines: Affine.of(part) + first})
+        add_product(other, panel, axes._replace(columns=(part,)), finish_part, capabilities, precision)
+    return True
+
+
 def _try_computed(problem: _Problem, precision: Precision, choice: Choice | None) -> bool:
     found = computed.found_in(problem.a, problem.b, problem.axes)
     if found is None:
@@ -221,6 +241,8 @@ def _try_computed(problem: _Problem, precision: Precision, choice: Choice | None
     other, dtype, capabilities = problem.b if is_left else problem.a, problem.a.node.dtype, problem.capabilities
     as_vectors = Axes(batch, columns, rows, depth) if is_left else problem.axes
     if not choice and depth_is_fast and try_computed_vectors(matrix, other, as_vectors, problem.finish):
+        return True
+    if not choice and _try_panels(problem, found, other, as_vectors, precision):
         return True
     thin = None if choice else thin_settings.for_computed(problem.shape, dtype, is_left, depth_is_fast, capabilities)
     operand = computed.unwidened(other) if thin else other.operand()

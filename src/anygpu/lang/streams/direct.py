@@ -114,7 +114,10 @@ class ComputingReader:
         runs = [_scalars(reading, dtype, wanted, inside) for reading, inside in readings]
         down, along = self._down, self._along
         return [
-            [runs[k // along * len(self._lines) + line // down][k % along + line % down] for k in range(self._share.length)]
+            [
+                runs[k // along * len(self._lines) + line // down][k % along + line % down]
+                for k in range(self._share.length)
+            ]
             for line in range(self._count)
         ]
 

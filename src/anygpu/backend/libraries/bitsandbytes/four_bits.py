@@ -17,10 +17,11 @@ from torch import Tensor
 from anygpu.backend.fusing import fused
 from anygpu.backend.libraries.bitsandbytes import blocks
 from anygpu.backend.libraries.bitsandbytes.gradients import FUNCTIONS, needs_only_input_gradient, operator
+from anygpu.backend.operators.matmul.quantised import linear_by
 from anygpu.backend.patches.registry import IMPORT, wrap
 
-#: With double quantisation the scales are codes too, in blocks of two to this power.
-_NESTED_BITS = 8
+#: With double quantisation the scales are codes too, in blocks of this size.
+_NESTED_SIZE = 256
 
 
 @functools.cache
@@ -37,16 +38,15 @@ def _sorted_table(kind: str, device: torch.device) -> tuple[Tensor, Tensor]:
 
 def _weights(packed: Tensor, scales: Tensor, table: Tensor, size: int, shape: list[int], dtype: torch.dtype) -> Tensor:
     pairs = blocks.in_blocks(packed.reshape(-1).view(torch.uint8)[: -(-math.prod(shape) // 2)], size // 2)
-    shifts = (4 - 4 * torch.arange(2, device=packed.device)).to(torch.uint8)
-    codes = (pairs.unsqueeze(2) >> shifts) & 15
-    return blocks.from_blocks((table[codes.int()] * scales.view(-1, 1, 1)).to(dtype), shape)
+    halves = [(table[codes.int()].float() * scales.view(-1, 1)).to(dtype) for codes in (pairs >> 4, pairs & 15)]
+    return blocks.from_blocks(torch.stack(halves, 2), shape)
 
 
 def _scales(scales: Tensor, codes: Tensor | None, table: Tensor | None, offset: Tensor | None) -> Tensor:
     """Undoes double quantisation, where there are `codes`."""
     if codes is None or table is None or offset is None:
         return scales
-    return table[codes.int()] * scales[torch.arange(codes.numel(), device=codes.device) >> _NESTED_BITS] + offset
+    return table[codes.int()] * scales.view(-1, 1).expand(-1, _NESTED_SIZE).reshape(-1)[: codes.numel()] + offset
 
 
 @fused
@@ -74,7 +74,13 @@ def _linear_4bit(
     scale_offset: Tensor | None = None,
 ) -> Tensor:
     scales = _scales(scales, scale_codes, scale_table, scale_offset)
-    return torch.nn.functional.linear(x, _weights(packed, scales, table, size, shape, x.dtype), bias)
+
+    def weights(dtype: torch.dtype) -> Tensor:
+        # Where the weights are not rounded, the table is, as on CUDA. In bfloat16 it takes half the look-ups.
+        entries = table.to(x.dtype) if x.dtype == torch.bfloat16 != dtype else table
+        return _weights(packed, scales, entries, size, shape, dtype)
+
+    return linear_by(x, weights, bias)
 
 
 def quantize(x: Tensor, size: int, kind: str, storage: torch.dtype) -> tuple[Tensor, Tensor]:

@@ -90,7 +90,9 @@ class GpuSchedule:
 
     def stream(self, a: View, b: View, block: OutputBlock) -> Slices:
         copiers: list[Any] = [
-            (ComputedCopier if view.prologue else ViewCopier)(view, span.start, self._staging(rows, self._reads_either_way and view.depth_is_fast))
+            (ComputedCopier if view.prologue else ViewCopier)(
+                view, span.start, self._staging(rows, self._reads_either_way and view.depth_is_fast)
+            )
             for view, span, rows in zip((a, b), (block.rows, block.columns), self.shape, strict=True)
         ]
         slices, lag = (copiers, block.depth, self.depth), self.atom.lag

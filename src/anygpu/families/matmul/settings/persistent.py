@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from anygpu.compiler.index import ceil_div
 from anygpu.families.matmul.kernel import BlockSizes, Shape
 from anygpu.families.matmul.schedules.gpu import GpuSchedule
 from anygpu.families.matmul.schedules.persistent import Persistent, PersistentPieces
@@ -13,7 +14,7 @@ from anygpu.families.matmul.settings.tilings import Tiling, copies, fits
 from anygpu.lang.atoms import hopper
 from anygpu.lang.atoms.hopper_copies import TENSOR_COPIES
 from anygpu.lang.capabilities import Capabilities
-from anygpu.lang.dtypes import DType, float16, float32_pieces
+from anygpu.lang.dtypes import DType, float16, float32, float32_pieces
 
 #: Each with its number of crews. 192 columns fill the chip where 256 leave the last wave half empty.
 _TOGETHER = (Tiling((2, 1), (1, 4), 64, 4), 1), (Tiling((2, 1), (1, 3), 64, 4), 1), (Tiling((2, 1), (1, 2), 64, 6), 1)
@@ -25,6 +26,10 @@ _LEAST_WORK = 1 << 31
 #: Crews in turn hide the epilogue, but their smaller blocks read a third more. Up to these depths the first should
 #: weigh more: for a plain store, and for one that other operators have joined.
 _PLAIN_DEPTH, _FUSED_DEPTH = 448, 2048
+#: A panel of a computed matrix stays in Hopper's second-level cache, and holds whole blocks.
+_PANEL_BYTES, _PANEL_MULTIPLE = 32 << 20, 256
+#: With more vectors, several workgroups would each unpack the same weights.
+_MOST_UNPACKING_ONCE = 128
 
 
 def without_tensor_copies(capabilities: Capabilities) -> Capabilities:
@@ -75,3 +80,12 @@ def in_turn(shape: Shape, dtype: DType, capabilities: Capabilities, *, fused: bo
         return None
     has_turns = BlockSizes(*schedule.shape, shape.depth).groups(shape) >= 2 * capabilities.compute_units
     return schedule if has_turns else None
+
+
+def panel_lines(vectors: int, lines: int, depth: int, dtype: DType, capabilities: Capabilities) -> int | None:
+    """How many lines of a computed matrix to expand at a time, if its product needs memory to reach its full speed."""
+    needs_memory = schedules(dtype, capabilities) or (dtype is float32 and capabilities.compensates)
+    most = _PANEL_BYTES // (depth * dtype.size) // _PANEL_MULTIPLE * _PANEL_MULTIPLE
+    if not (needs_memory and most and vectors > _MOST_UNPACKING_ONCE):
+        return None
+    return ceil_div(lines, ceil_div(lines, most) * _PANEL_MULTIPLE) * _PANEL_MULTIPLE

@@ -1,0 +1,112 @@
+"""Products whose weights are computed as they are loaded, against the same PyTorch operations on the CPU."""
+
+import pytest
+import torch
+from support import AMPERE, HOPPER, MINIMAL, NATIVE
+from torch import Tensor
+
+from anygpu.backend.fusing import fused
+from anygpu.backend.operators.matmul.quantised import linear_by
+from anygpu.lang.capabilities import Capabilities
+
+slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
+CPU = Capabilities(parallel_groups=False, vector_bytes=32, byte_permutes=True, private_bytes=1 << 20)
+
+
+def random_bytes(*shape):
+    return torch.randint(0, 256, shape, dtype=torch.uint8)
+
+
+def by_table(rows, depth, packed, table, codes, scale_table, outer_scales):
+    """Four bits that select from a table, with scales that are quantised again. Blocks run on across the rows."""
+    scales = scale_table[codes.long()] * outer_scales.repeat_interleave(256)[: codes.numel()] + 0.5
+    places = torch.stack([packed >> 4, packed & 15], -1).view(-1, 64)
+    return (table[places.long()] * scales[:, None]).view(rows, depth)
+
+
+def in_words(rows, depth, words, scales):
+    """Eight codes down the depth to a word, and the rows side by side, in groups of 96."""
+    codes = words.unsqueeze(1) >> 4 * torch.arange(8, dtype=torch.int32, device=words.device).view(8, 1) & 15
+    return ((codes.view(-1, 96, rows) - 8) * scales.unsqueeze(1)).view(depth, rows).T
+
+
+def joined(rows, depth, upper, lower, scales):
+    return torch.cat([upper.float(), lower.float() - 128]).mul_(scales)
+
+
+def interleaved(rows, depth, packed):
+    result = torch.empty(rows * depth, device=packed.device)
+    result[0::2], result[1::2] = packed >> 4, packed & 15
+    return result.view(rows, depth)
+
+
+def parts_of(weights, rows, depth):
+    size = rows * depth
+    if weights is by_table:
+        tables = torch.randn(16), random_bytes(size // 64), torch.randn(256), torch.rand(-(-size // (64 * 256)))
+        return [random_bytes(size // 2), *tables]
+    if weights is in_words:
+        return [random_bytes(depth // 8, 4 * rows).view(torch.int32), torch.randn(depth // 96, rows)]
+    if weights is joined:
+        return [random_bytes(100, depth).view(torch.int8), random_bytes(rows - 100, depth), torch.randn(rows, 1)]
+    return [random_bytes(size // 2)]
+
+
+FORMATS = [by_table, in_words, joined, interleaved]
+
+
+def computed_product(x: Tensor, parts: list[Tensor], kind: int, rows: int, depth: int, is_turned: bool) -> Tensor:
+    weights = FORMATS[kind](rows, depth, *parts)
+    return x @ weights.to(x.dtype) if is_turned else linear_by(x, weights.to)
+
+
+product = fused(computed_product)
+operator = torch.ops.anygpu.computed_product.default
+
+
+def with_peak(device, function, *args):
+    torch.anygpu.synchronize(device)
+    torch.anygpu.reset_peak_memory_stats(device)
+    before, result = torch.anygpu.memory_allocated(device), function(*args).cpu()
+    return result, torch.anygpu.max_memory_allocated(device) - before
+
+
+def assert_close_sums(found, expected):
+    """Sums in another order, rounded to the result's dtype."""
+    scale = expected.float().square().mean().sqrt().item()
+    torch.testing.assert_close(found, expected, rtol=2 * torch.finfo(found.dtype).eps, atol=1e-5 * scale)
+
+
+def check(device, weights, dtype, vectors, rows, depth, is_turned=False, most_bytes=None):
+    parts, x = parts_of(weights, rows, depth), torch.randn(vectors, rows if is_turned else depth).to(dtype)
+    rest = FORMATS.index(weights), rows, depth, is_turned
+    found, peak = with_peak(device, product, x.to(device), [each.to(device) for each in parts], *rest)
+    matrix = weights(rows, depth, *parts)
+    matrix = (matrix.to(dtype) if is_turned or vectors > 4 else matrix).double()
+    assert_close_sums(found, (x.double() @ (matrix if is_turned else matrix.T)).to(dtype))
+    assert peak < (most_bytes or rows * depth)
+
+
+@pytest.mark.parametrize(
+    ("device", "weights", "dtype", "vectors", "rows", "depth", "is_turned"),
+    [
+        (NATIVE, by_table, torch.bfloat16, 1, 264, 512, False),
+        (MINIMAL, by_table, torch.bfloat16, 1, 264, 512, False),
+        pytest.param(NATIVE, by_table, torch.bfloat16, 20, 264, 576, False, marks=slow),
+        pytest.param(NATIVE, by_table, torch.bfloat16, 20, 264, 576, True, marks=slow),
+        pytest.param(NATIVE, in_words, torch.float32, 9, 264, 384, False, marks=slow),
+        pytest.param(NATIVE, joined, torch.float32, 3, 263, 301, False, marks=slow),
+        pytest.param(NATIVE, interleaved, torch.float16, 2, 264, 300, False, marks=slow),
+        pytest.param(MINIMAL, by_table, torch.float16, 40, 264, 576, False, marks=slow),
+        pytest.param(MINIMAL, by_table, torch.float16, 40, 264, 576, True, marks=exhaustive),
+        pytest.param(NATIVE, by_table, torch.float32, 7, 288, 330, False, marks=exhaustive),
+        pytest.param(MINIMAL, by_table, torch.float32, 3, 288, 330, False, marks=exhaustive),
+        pytest.param(MINIMAL, in_words, torch.float32, 1, 264, 384, False, marks=exhaustive),
+        pytest.param(MINIMAL, joined, torch.float32, 12, 263, 301, False, marks=exhaustive),
+        pytest.param(AMPERE, by_table, torch.bfloat16, 7, 264, 576, False, marks=exhaustive),
+        pytest.param(AMPERE, by_table, torch.bfloat16, 40, 264, 576, True, marks=exhaustive),
+        pytest.param(HOPPER, by_table, torch.bfloat16, 40, 264, 576, False, marks=exhaustive),
+    ],
+)
+def test_weights_are_right_and_never_expanded(device, weights, dtype, vectors, rows, depth, is_turned):
+    check(device, weights, dtype, vectors, rows, depth, is_turned)
