@@ -109,7 +109,7 @@ def _along(graph: Graph, element: Expr, dtype: DType, batch: Var, line: Var, fas
 
 
 def recipe_of(node: Node, index: Index, batch: Var, lines: Var, depth: Var) -> tuple[Recipe, Var] | None:
-    """How to compute `node[index]` from packed memory that is much smaller, if it comes from such; and its fast axis."""
+    """How to compute `node[index]` from much smaller packed memory, if it comes from such; and its fast axis."""
     if node.dtype.computed_as is not float32 or not _may_be_packed(node):
         return None
     element = node.at(index)

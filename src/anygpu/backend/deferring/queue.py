@@ -135,7 +135,7 @@ def add(step: Step, values: list[Any], updates_parameters: bool = False) -> bool
 
 
 def _joins_unpacking(state: _State, step: Step, values: list[Any]) -> bool:
-    """Keeps a window open from the operator that unpacks weights until the program has dropped their product's operand."""
+    """Keeps a window open from the operator that unpacks weights until the program has dropped the expanded ones."""
     is_open = len(state.window) < _LONGEST_WINDOW and any(place.is_held for place in state.unpacked)
     if step.unpacks and (state.head or not is_open):
         _end_window(state, waits=False)

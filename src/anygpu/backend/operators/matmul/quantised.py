@@ -32,7 +32,7 @@ _GROUP_SIZES, _INNER_TILES = (32, 64, 128, 256), (2, 4, 8)
 
 
 def linear_by(x: Tensor, weights: Callable[[torch.dtype], Tensor], bias: Tensor | None = None) -> Tensor:
-    """For traces. `weights` expands the matrix in a dtype: float32 for a few rows, since rounding it would cost most."""
+    """For traces. `weights` expands the matrix in a dtype: float32 for a few rows, where rounding costs most."""
     if x.numel() > _FEW_ROWS * x.size(-1) or x.itemsize > 2:
         return torch.nn.functional.linear(x, weights(x.dtype), bias)
     sums = torch.nn.functional.linear(x.float(), weights(torch.float32))
