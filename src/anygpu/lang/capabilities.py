@@ -27,6 +27,8 @@ class Capabilities:
     compute_units: int = 1
     #: Whether a workgroup's work-items run side by side, as on GPUs. CPUs get one work-item a group.
     parallel_groups: bool = True
+    #: Whether they do so as the lanes of a CPU's vectors, under a driver that imitates a GPU.
+    in_software: bool = False
     #: The size of a CPU's vector registers.
     vector_bytes: int = 16
     #: Whether a CPU multiplies pairs of bfloat16 numbers as fast as single float32 ones.
@@ -85,4 +87,4 @@ class Capabilities:
 
     @property
     def is_real_gpu(self) -> bool:
-        return self.parallel_groups and not self.identity.profile
+        return self.parallel_groups and not (self.in_software or self.identity.profile)

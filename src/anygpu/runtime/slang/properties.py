@@ -38,6 +38,7 @@ def describe(chip: Chip) -> Description:
     # Mesa's driver for CPUs gives each work-item a lane of a vector, so it too takes a GPU's schedules.
     capabilities = Capabilities(
         compute_units=_compute_units(chip, kind),
+        in_software=kind == "CPU",
         few_registers=vendor in ("Intel", "Arm", "Qualcomm"),
         group_size=min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0]),
         local_bytes=limits.maxComputeSharedMemorySize,

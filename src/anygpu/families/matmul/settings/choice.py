@@ -8,6 +8,7 @@ from typing import cast
 
 from anygpu.compiler.index import ceil_div
 from anygpu.families.matmul.kernel import BlockSizes, ProductSchedule, Shape
+from anygpu.families.matmul.schedules.broadcast import Broadcast
 from anygpu.families.matmul.schedules.cpu import CpuSchedule
 from anygpu.families.matmul.schedules.gpu import GpuSchedule, Overlapped
 from anygpu.families.matmul.schedules.persistent import Persistent
@@ -41,6 +42,8 @@ def tuned(shape: Shape, dtype: DType, capabilities: Capabilities) -> ProductSche
 
 
 def default(shape: Shape, dtype: DType, capabilities: Capabilities) -> tuple[ProductSchedule, BlockSizes]:
+    if capabilities.in_software:
+        return _broadcast(shape, capabilities)
     if capabilities.parallel_groups:
         if found := best_persistent(persistent.schedules(dtype, capabilities), shape, capabilities):
             return _in_turn(shape, dtype, capabilities, fused=False) or found
@@ -49,6 +52,13 @@ def default(shape: Shape, dtype: DType, capabilities: Capabilities) -> tuple[Pro
         return best_fitting(schedules, shape, capabilities)
     schedule = cpu_schedule(dtype, capabilities)
     return schedule, _cpu_blocks(schedule, shape, capabilities)
+
+
+def _broadcast(shape: Shape, capabilities: Capabilities) -> tuple[Broadcast, BlockSizes]:
+    schedule = Broadcast()
+    whole = BlockSizes(schedule.rows, schedule.columns, shape.depth)
+    splits = min(capabilities.compute_units // whole.groups(shape), shape.depth // _SHORTEST_SPLIT)
+    return schedule, whole._replace(depth=ceil_div(shape.depth, max(splits, 1)))
 
 
 def best_persistent(
