@@ -88,6 +88,8 @@ class TorchVulkan(PyTorch):
     """The nearest portable peer. It has no compiler, so it runs every row eagerly."""
 
     def __init__(self) -> None:
+        # As for anygpu. A row for which it needs the CPU's kernels goes without it.
+        os.environ["TORCHVULKAN_STRICT"] = "1"
         self._package = importlib.import_module("torchvulkan")
         super().__init__("vulkan")
 

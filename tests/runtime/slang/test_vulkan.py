@@ -4,15 +4,19 @@ import numpy as np
 import pytest
 from support import run_python
 
-from anygpu.lang.arguments import Buffer
-from anygpu.lang.control import group_id
+from anygpu.families.matmul import known_answer
+from anygpu.families.matmul.kernel import Shape
+from anygpu.families.matmul.schedules.broadcast import Broadcast
+from anygpu.lang.arguments import Buffer, Parameter
+from anygpu.lang.control import Variable, group_id, loop
 from anygpu.lang.dialects.slang import ROW_GROUPS
-from anygpu.lang.dtypes import int32
+from anygpu.lang.dtypes import float16, float32, int32, int64
 from anygpu.lang.kernel import KernelCall
 from anygpu.runtime.device import Device
 from anygpu.runtime.driver_api import Effort
 from anygpu.runtime.errors import BuildError, DeviceLostError, OutOfDeviceMemory, Unsupported
 from anygpu.runtime.slang import vulkan as api
+from anygpu.runtime.slang.recording import PIECE_BYTES
 
 
 def adding_one(source, target):
@@ -78,6 +82,52 @@ def test_a_stage_carries_bytes_both_ways(vulkan):
     stage.fetch(block, 0, len(data))
     stage.wait()
     np.testing.assert_array_equal(stage.host[: len(data)], data)
+
+
+def test_a_transfer_crosses_pieces_which_are_reused(vulkan):
+    data = np.random.default_rng(0).integers(0, 256, 4 * PIECE_BYTES + 3, np.uint8)
+    block, found = vulkan.allocator.allocate(len(data) + 1), np.empty_like(data)
+    vulkan.write(block, 1, data)
+    vulkan.read(block, 1, found)
+    assert (found == data).all()
+    assert len(vulkan.programs.driver._timeline.spare_pieces) <= 2
+
+
+def test_an_upload_through_a_stage_waits_for_nothing(vulkan, monkeypatch):
+    block, stage = vulkan.allocator.allocate(1 << 20), vulkan.stages.take(1 << 20)
+    with monkeypatch.context() as patch:
+        failing(patch, "vkWaitSemaphores", api.ERROR_DEVICE_LOST)
+        stage.send(np.full(1 << 20, 7, np.uint8), block, 0)
+    vulkan.read(block, 0, found := np.empty(1 << 20, np.uint8))
+    assert (found == 7).all()
+
+
+def test_each_launch_of_a_batch_keeps_its_own_long_arguments(vulkan):
+    def adding_all(total, *terms):
+        total[0] = sum(terms, total[0].to(int64)).to(int32)
+
+    (block,), found = zeros(vulkan, 1), np.empty(1, np.int32)
+    for turn in range(70):
+        vulkan.run(KernelCall(adding_all, (Buffer(block, int32), *(Parameter(turn, int64) for _ in range(40))), 1, 1))
+    vulkan.read(block, 0, found)
+    assert found[0] == 40 * sum(range(70))
+
+
+def test_a_load_that_no_work_item_reaches_may_have_any_address(run):
+    def straying(words, count, far):
+        total = Variable(words.load(far, valid=count > 1))
+        for turn in loop(0, count):
+            total.set(total.get() + words[far * turn.to(int64)])
+        words[1] = total.get()
+
+    run(straying, words := np.int32([7, 0]), Parameter(1), Parameter(1 << 44, int64))
+    assert words.tolist() == [7, 7]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("dtype", "shape"), [(float32, Shape(2, 37, 45, 23)), (float16, Shape(1, 8, 24, 1030))])
+def test_products_with_shared_rows_are_right(vulkan, dtype, shape):
+    known_answer.prove_schedule(vulkan, dtype, Broadcast(), shape)
 
 
 def test_a_second_device_loads_programs_from_the_disk(vulkan, description):

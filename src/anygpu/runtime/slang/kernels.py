@@ -57,6 +57,8 @@ def create_pipeline(context: Context, code: bytes, cache: int = 0) -> int:
     """From SPIR-V as Slang made it."""
     vk, patched = context.vk, spirv.Module(code)
     patched.keep_arithmetic(context.modes)
+    if context.chip.properties.deviceType == vulkan.PHYSICAL_DEVICE_TYPE_CPU:
+        patched.guard_loads()
     patched.order_accesses()
     patched.limit_push_constants(context.inline_bytes)
     words = ctypes.create_string_buffer(code := bytes(patched))

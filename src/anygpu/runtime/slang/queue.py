@@ -74,7 +74,7 @@ class Queue:
         kept = batch.kept
         for place, is_written in binding.buffers:
             if (buffer := frame[place]) is None:
-                numbers.append(0)
+                numbers.append(batch.spare_address)
             else:
                 starts, address = buffer.starts, buffer.address + frame[place + 1]
                 (written if is_written else read).append(starts[bisect(starts, address) - 1])

@@ -7,7 +7,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -62,6 +62,8 @@ class Batch(ABC):
         #: The host memory that it has yet to use, and the pieces that it has borrowed.
         self._room, self._pieces = scratch, list[np.ndarray]()
         self.launch_count = self.cost = 0
+        #: Stands for a buffer that a kernel does not use. It can be read.
+        self.spare_address: int = cast(Buffer, scratch.base).address
         self.is_timed, self.is_closed = is_timed, False
         #: Its place on the timeline, once it is submitted.
         self.number: int | None = None

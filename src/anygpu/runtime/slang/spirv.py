@@ -13,17 +13,20 @@ from typing import NamedTuple
 _HEADER_WORDS, _ID_BOUND = 5, 3
 _EXT_INST, _MEMORY_MODEL, _ENTRY_POINT, _EXECUTION_MODE, _CAPABILITY = 12, 14, 15, 16, 17
 _TYPE_POINTER, _CONSTANT, _FUNCTION, _VARIABLE, _DECORATE, _MEMBER_DECORATE = 32, 43, 54, 59, 71, 72
+_TYPE_BOOL, _TYPE_INT, _TYPE_VECTOR, _TRUE, _LOAD, _ACCESS_CHAIN, _EXTRACT = 20, 21, 23, 41, 61, 65, 81
+_TO_ADDRESS, _TO_POINTER, _SELECT, _DIFFERS, _LABEL, _BALLOT = 117, 120, 169, 171, 248, 339
 _CONTROL_BARRIER, _MEMORY_BARRIER = 224, 225
 #: Negation, sum, difference, product and quotient.
 _FLOAT_ARITHMETIC = frozenset({127, 129, 131, 133, 136})
 #: A variable, three kinds of access chain, and two casts.
-_MAKING_POINTERS = frozenset({_VARIABLE, 65, 66, 67, 120, 124})
+_MAKING_POINTERS = frozenset({_VARIABLE, _ACCESS_CHAIN, 66, 67, _TO_POINTER, 124})
 #: Loads and stores, plain and of cooperative matrices: the positions of the pointer, and of the access's flags.
-_ACCESSES = {61: (3, 4), 62: (1, 3), 4457: (3, 6), 4458: (1, 5)}
+_ACCESSES = {_LOAD: (3, 4), 62: (1, 3), 4457: (3, 6), 4458: (1, 5)}
 _FMA = 50
 _BINDING, _DESCRIPTOR_SET, _OFFSET, _NO_CONTRACTION = 33, 34, 35, 42
 _UNIFORM, _WORKGROUP, _PUSH_CONSTANT, _PHYSICAL_BUFFER = 2, 4, 9, 5349
 _VULKAN_MODEL, _MODEL_CAPABILITIES = 3, (5345, 5346)
+_SUBGROUP, _BALLOT_CAPABILITY = 3, 64
 _ORDERS_BUFFERS, _AVAILABLE_AND_VISIBLE, _NON_PRIVATE = 0x40, 0x6000, 0x20
 
 
@@ -67,6 +70,26 @@ class Module:
     def _require(self, capabilities: Sequence[int]) -> None:
         self._insert(0, [[_CAPABILITY, each] for each in dict.fromkeys(capabilities)])
 
+    def _new_id(self) -> int:
+        self._header[_ID_BOUND] += 1
+        return self._header[_ID_BOUND] - 1
+
+    def _type(self, opcode: int, *operands: int) -> int:
+        for each in self._all({opcode}):
+            if each[2:] == [*operands]:
+                return each[1]
+        self._insert(self._first(_FUNCTION), [[opcode, made := self._new_id(), *operands]])
+        return made
+
+    def _constant(self, opcode: int, kind: int, *words: int) -> int:
+        self._insert(self._first(_FUNCTION), [[opcode, kind, made := self._new_id(), *words]])
+        return made
+
+    def _pointers(self, *storages: int) -> dict[int, int]:
+        """The type of each pointer into these classes of storage."""
+        kinds = {each[1] for each in self._all({_TYPE_POINTER}) if each[2] in storages}
+        return {each[2]: each[1] for each in self._all(_MAKING_POINTERS) if each[1] in kinds}
+
     def keep_arithmetic(self, modes: Sequence[tuple[Mode, int]]) -> None:
         """Sets these modes, each for floats of so many bits, and forbids fusing and reordering.
 
@@ -90,23 +113,50 @@ class Module:
             return
         model[2] = _VULKAN_MODEL
         self._require(_MODEL_CAPABILITIES)
-        stronger: dict[int, list[int]] = {}
+        stronger = {
+            old: self._constant(_CONSTANT, constants[old][1], constants[old][3] | _AVAILABLE_AND_VISIBLE)
+            for old in sorted({each[-1] for each in barriers})
+        }
         for barrier in barriers:
-            _, kind, old, semantics = constants[barrier[-1]]
-            if old not in stronger:
-                stronger[old] = [_CONSTANT, kind, self._header[_ID_BOUND], semantics | _AVAILABLE_AND_VISIBLE]
-                self._header[_ID_BOUND] += 1
-            barrier[-1] = stronger[old][2]
+            barrier[-1] = stronger[barrier[-1]]
             if barrier[0] == _CONTROL_BARRIER:
                 barrier[2] = barrier[1]
-        self._insert(self._first(_FUNCTION), [*stronger.values()])
-        kinds = {each[1] for each in self._all({_TYPE_POINTER}) if each[2] in (_WORKGROUP, _PHYSICAL_BUFFER)}
-        shared = {each[2] for each in self._all(_MAKING_POINTERS) if each[1] in kinds}
+        shared = self._pointers(_WORKGROUP, _PHYSICAL_BUFFER)
         for access in self._all(_ACCESSES):
             pointer, flags = _ACCESSES[access[0]]
             if access[pointer] in shared:
                 access += [0] * (len(access) == flags)
                 access[flags] |= _NON_PRIVATE
+
+    def guard_loads(self) -> None:
+        """Where no work-item is active, makes loads read from the first argument, which must be a valid address.
+
+        lavapipe runs short branches that nobody takes, and a loop's body after all have left it. It masks the loads
+        there only if their addresses differ between work-items, so one beyond a buffer's end could end the process.
+        """
+        if not (pointers := self._pointers(_PHYSICAL_BUFFER)):
+            return
+        self._require([_BALLOT_CAPABILITY])
+        truth, word, wide = self._type(_TYPE_BOOL), self._type(_TYPE_INT, 32, 0), self._type(_TYPE_INT, 64, 0)
+        votes, field = self._type(_TYPE_VECTOR, word, 4), self._type(_TYPE_POINTER, _PUSH_CONSTANT, wide)
+        zero, scope = (self._constant(_CONSTANT, word, each) for each in (0, _SUBGROUP))
+        yes, arguments = self._constant(_TRUE, truth), next(iter(self._pointers(_PUSH_CONSTANT)))
+        old, self.instructions, is_active = self.instructions, [], 0
+
+        def emit(opcode: int, kind: int, *operands: int) -> int:
+            self.instructions.append([opcode, kind, made := self._new_id(), *operands])
+            return made
+
+        for each in old:
+            if each[0] == _LABEL:
+                is_active = 0
+            elif each[0] == _LOAD and each[3] in pointers:
+                if not is_active:
+                    is_active = emit(_DIFFERS, truth, emit(_EXTRACT, word, emit(_BALLOT, votes, scope, yes), 0), zero)
+                    safe = emit(_LOAD, wide, emit(_ACCESS_CHAIN, field, arguments, zero))
+                address = emit(_SELECT, wide, is_active, emit(_TO_ADDRESS, wide, each[3]), safe)
+                each[3] = emit(_TO_POINTER, pointers[each[3]], address)
+            self.instructions.append(each)
 
     def limit_push_constants(self, byte_count: int) -> None:
         """Takes arguments that are longer than this from the uniform buffer at the first binding of the first set."""

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from anygpu.families.matmul.kernel import BlockSizes, Grid, Mend, Output, OutputBlock, Shape
 from anygpu.families.matmul.schedules.gpu import finish_cells
-from anygpu.lang.control import Variable, barrier, loop, thread_id
+from anygpu.lang.control import Variable, barrier, loop, thread_id, when
 from anygpu.lang.dtypes import DType
 from anygpu.lang.memory import scratch
 from anygpu.lang.values import Value, literal, minimum, multiply_add, where
@@ -58,8 +58,10 @@ class Broadcast:
         first, stop = block.depth
         middle = stop - block.depth.length % self.depth
         for count, span in (self.depth, (first, middle)), (1, (middle, stop)):
-            for k in loop(*span, count, name="k", unroll=1):
-                yield k, [_terms(a, rows, k, count), _terms(b, columns, k, count)]
+            # lavapipe runs the body once more if a loop's test comes first.
+            with when(span[0] < span[1]):
+                for k in loop(*span, count, name="k", unroll=1, never_empty=True):
+                    yield k, [_terms(a, rows, k, count), _terms(b, columns, k, count)]
 
 
 class _Sums:

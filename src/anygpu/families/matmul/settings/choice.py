@@ -43,7 +43,7 @@ def tuned(shape: Shape, dtype: DType, capabilities: Capabilities) -> ProductSche
 
 def default(shape: Shape, dtype: DType, capabilities: Capabilities) -> tuple[ProductSchedule, BlockSizes]:
     if capabilities.in_software:
-        return _broadcast(shape, capabilities)
+        return Broadcast(), blocks_for(Broadcast(), shape, capabilities)
     if capabilities.parallel_groups:
         if found := best_persistent(persistent.schedules(dtype, capabilities), shape, capabilities):
             return _in_turn(shape, dtype, capabilities, fused=False) or found
@@ -54,11 +54,10 @@ def default(shape: Shape, dtype: DType, capabilities: Capabilities) -> tuple[Pro
     return schedule, _cpu_blocks(schedule, shape, capabilities)
 
 
-def _broadcast(shape: Shape, capabilities: Capabilities) -> tuple[Broadcast, BlockSizes]:
-    schedule = Broadcast()
+def _broadcast_blocks(schedule: Broadcast, shape: Shape, capabilities: Capabilities) -> BlockSizes:
     whole = BlockSizes(schedule.rows, schedule.columns, shape.depth)
     splits = min(capabilities.compute_units // whole.groups(shape), shape.depth // _SHORTEST_SPLIT)
-    return schedule, whole._replace(depth=ceil_div(shape.depth, max(splits, 1)))
+    return whole._replace(depth=_share(shape.depth, max(splits, 1), schedule.depth))
 
 
 def best_persistent(
@@ -88,6 +87,8 @@ def if_fused(
 def blocks_for(schedule: ProductSchedule, shape: Shape, capabilities: Capabilities) -> BlockSizes:
     if isinstance(schedule, CpuSchedule):
         return _cpu_blocks(schedule, shape, capabilities)
+    if isinstance(schedule, Broadcast):
+        return _broadcast_blocks(schedule, shape, capabilities)
     return best_fitting([cast(GpuSchedule, schedule)], shape, capabilities)[1]
 
 
