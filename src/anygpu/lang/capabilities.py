@@ -66,7 +66,9 @@ class Capabilities:
     wide_atomics: bool = False
     #: Names of the special instructions in `anygpu.lang.atoms` that kernels may use.
     instructions: frozenset[str] = frozenset()
-    #: Roughly how many times faster those multiply half precision than FMA multiplies float32.
+    #: Those that the driver only emulates. Nothing but the profile `matrices` uses them.
+    slow_instructions: frozenset[str] = frozenset()
+    #: Roughly how many times faster the instructions multiply half precision than FMA multiplies float32.
     matrix_speedup: int = 1
     #: Whether float32 products may run on them in pieces.
     compensates: bool = False

@@ -151,8 +151,22 @@ class Assembly:
     touches_memory: bool
 
 
+TeamAction = Literal["zeros", "load", "store", "multiply", "get", "set", "meet"]
+
+
+@dataclass(eq=False)
+class Cooperation:
+    """What a team does together, as `anygpu.lang.fragments` describes it. Loads and stores begin with their pointer."""
+
+    action: TeamAction
+    operands: tuple[Symbol, ...]
+    result: Symbol | None
+    detail: object
+
+
 _Hint = Prefetch | FreeRegisters
-Statement = Let | Assign | Store | For | If | Forever | Escapable | Escape | Fence | Barrier | Assembly | _Hint
+_Special = Assembly | Cooperation
+Statement = Let | Assign | Store | For | If | Forever | Escapable | Escape | Fence | Barrier | _Special | _Hint
 
 
 @dataclass(eq=False)

@@ -71,6 +71,9 @@ class Tile:
 class RegisterTile:
     """A sum of products, held in registers: one copy of `atom` at each element of `grid`."""
 
+    #: `store_rows` takes a multiple of this many.
+    least_rows = 1
+
     def __init__(self, atom: Atom, grid: Layout, dtype: DType, unroll: int | None) -> None:
         self._atom, self._grid, self._unroll = atom, grid, unroll
         self.layout = atom.c.repeated(grid)

@@ -8,7 +8,13 @@ from functools import partial
 from typing import Any
 
 from anygpu.lang.capabilities import Capabilities
-from anygpu.runtime.instructions import amd_instructions, intel_instructions, nvidia_instructions
+from anygpu.lang.dtypes import bfloat16, float16, float32
+from anygpu.runtime.instructions import (
+    amd_instructions,
+    cooperative_instructions,
+    intel_instructions,
+    nvidia_instructions,
+)
 
 
 def _minimal(real: Capabilities) -> Capabilities:
@@ -59,6 +65,19 @@ _LIMITS: dict[str, Callable[[Capabilities], Capabilities]] = {
     "cdna3": _emulating(amd_instructions("gfx942", 64)),
     "alchemist": _emulating(intel_instructions(8)),
     "battlemage": _emulating(intel_instructions(16)),
+    "nvidia_vulkan": lambda real: replace(
+        _emulating(cooperative_instructions((16, 16, 16), 32, float16, bfloat16))(real),
+        argument_bytes=4096,
+        compensates=True,
+    ),
+    "radv": _emulating(cooperative_instructions((16, 16, 16), 32, float16)),
+    "radv_wave64": _emulating(cooperative_instructions((16, 16, 16), 64, float16)),
+    "anv_alchemist": _emulating(cooperative_instructions((8, 8, 16), 8, float16)),
+    "anv_battlemage": _emulating(cooperative_instructions((8, 16, 16), 16, float16, bfloat16)),
+    "apple_matrices": _emulating(cooperative_instructions((8, 8, 8), 32, float16, float32)),
+    "matrices": lambda real: replace(
+        real, instructions=real.instructions | real.slow_instructions, scalar_local_memory=False
+    ),
     "avx2": lambda real: replace(real, vector_bytes=32),
     "zen4": lambda real: replace(real, bfloat16_dots=True, emulated=True),
     "small_cpu": lambda real: replace(

@@ -113,7 +113,7 @@ def _as_cpp(text):
 def _compiled(text):
     """Raises CalledProcessError."""
     source = _as_cpp(text)
-    key = repr([_OPTIONS[:-1], (_INCLUDE / "metal_stdlib").read_text(), source])
+    key = repr([_OPTIONS[:-1], *(each.read_text() for each in sorted(_INCLUDE.iterdir())), source])
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "kernel.so")
         if stored := cache.read("programs", key):

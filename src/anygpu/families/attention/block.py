@@ -7,6 +7,7 @@ keeps whatever belongs to a whole row in a list with an entry for each.
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -68,6 +69,13 @@ class Sheet(Protocol):
     def __getitem__(self, cell: Cell) -> Value: ...
 
     def __setitem__(self, cell: Cell, value: Value) -> None: ...
+
+
+class OpaqueSheet(ABC):
+    """Sums whose cells no work-item can tell apart."""
+
+    @abstractmethod
+    def scale_rows(self, factors: list[Value]) -> None: ...
 
 
 class RowBlock(Protocol):

@@ -186,7 +186,7 @@ class _Attention:
         plain = settings.plain(sizes, graph.capabilities)
         fast = settings.on_matrix_units(sizes, self._dtype, self._capabilities)
         rows = [_heads(_as_rows(node)) for node in operands]
-        if fast is None or self._dtype.is_half:
+        if fast is None or getattr(fast.forward, "pieces", 1) == 1:
             yield self._tuned(fast or plain), self._problem(None), rows
             return
         pieces = [_heads(_in_pieces(node)) for node in operands]

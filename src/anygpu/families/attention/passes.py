@@ -21,6 +21,7 @@ from anygpu.families.attention.block import (
     AddingBlock,
     AttentionSchedule,
     Cell,
+    OpaqueSheet,
     OverlappingBlock,
     RowBlock,
     Sheet,
@@ -92,6 +93,9 @@ def _larger(first: Value, second: Value) -> Value:
 
 
 def _scale_rows(sheet: Sheet, factors: list[Value]) -> None:
+    if isinstance(sheet, OpaqueSheet):
+        sheet.scale_rows(factors)
+        return
     for cell in sheet.cells():
         sheet[cell] *= factors[cell.row]
 

@@ -10,6 +10,7 @@ from anygpu.families.attention.settings import Sizes
 from anygpu.families.family import Answers, Family
 from anygpu.families.matmul.record import MATMUL
 from anygpu.families.trial import KnownAnswer
+from anygpu.lang.atoms import cooperative
 from anygpu.lang.capabilities import Capabilities
 from anygpu.lang.dtypes import DType, bfloat16, float16, float32
 from anygpu.lang.kernel import KernelCall
@@ -70,13 +71,13 @@ def _long_answers(capabilities: Capabilities) -> Answers:
 def _known_answers(capabilities: Capabilities) -> Answers:
     if FUSED_ATTENTION in capabilities.turned_off:
         return {}
-    size = 16 if capabilities.emulated else _USUAL_SIZE
+    size = 16 if capabilities.emulated or capabilities.instructions & capabilities.slow_instructions else _USUAL_SIZE
     on_units = [MATRIX_ATTENTION] * settings.has_matrix_units(capabilities)
     answers = {
         f"{dtype} attention": _answer(dtype, size, size, *on_units, FUSED_ATTENTION)
         for dtype in (float32, float16, bfloat16)
     }
-    if on_units and capabilities.compensates:
+    if on_units and capabilities.compensates and not cooperative.offered(bfloat16, capabilities):
         answers["float32 attention in pieces"] = _answer(float32, size, size, MATRIX_ATTENTION, in_pieces=True)
     if PAIR_FUNCTIONS not in capabilities.turned_off:
         answers |= _FUNCTIONS

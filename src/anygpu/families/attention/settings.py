@@ -11,18 +11,19 @@ from typing import NamedTuple
 from anygpu.compiler.loop_settings import group_size
 from anygpu.families.attention.block import AttentionSchedule
 from anygpu.families.attention.operands import SIZE_MULTIPLE
+from anygpu.families.attention.schedules.cooperative import CooperativeSchedule
 from anygpu.families.attention.schedules.cpu import VectorSchedule
 from anygpu.families.attention.schedules.fma import FmaSchedule
 from anygpu.families.attention.schedules.matrix import MatrixSchedule
 from anygpu.families.attention.schedules.sliced import SlicedSchedule
 from anygpu.families.attention.schedules.warpgroup import OverlappingSchedule, WarpgroupSchedule
-from anygpu.lang.atoms import amd, intel
+from anygpu.lang.atoms import amd, cooperative, intel
 from anygpu.lang.atoms.atom import Atom
 from anygpu.lang.atoms.hopper import wgmma
 from anygpu.lang.atoms.nvidia import AsyncCopy, mma_m8n8k4, mma_m16n8k8, mma_m16n8k16
 from anygpu.lang.atoms.nvidia_lanes import Lanes
 from anygpu.lang.capabilities import Capabilities
-from anygpu.lang.dtypes import DType, bfloat16, float16
+from anygpu.lang.dtypes import DType, bfloat16, float16, float32
 from anygpu.lang.formulas import gcd
 from anygpu.runtime.findings import BLOCK_MAPS, MATRIX_ATTENTION, OVERLAPPED_ATTENTION
 
@@ -105,7 +106,7 @@ def maps_masks(sizes: Sizes, capabilities: Capabilities) -> bool:
 def fuses_wide_heads(size: int, score_count: int, dtype: DType, capabilities: Capabilities) -> bool:
     """For sizes beyond `LARGEST_QUICK_HEAD`, against separate products that store the scores in float32."""
     saves_memory = 4 * score_count * _SCORES_PART > capabilities.memory_bytes
-    return size <= LARGEST_HEAD and (saves_memory or (dtype.is_half and has_matrix_units(capabilities, (dtype,))))
+    return size <= LARGEST_HEAD and (saves_memory or (dtype.is_half and _has_known_layouts(capabilities, (dtype,))))
 
 
 def plain(sizes: Sizes, capabilities: Capabilities) -> Schedules:
@@ -166,6 +167,11 @@ _TURING_SHAPES: dict[tuple[int, int], tuple[_Shape, ...]] = {
     (1, 128): (_Shape(8, 1, 32, 32, 2, True), _Shape(4, 1, 16, 16, 2, True), _Shape(4, 1, 16, 16, 2, True)),
 }
 _EMULATED_SHAPES = _Shape(2, 1, 16, 16, 2, True), _Shape(2, 1, 16, 16, 3, False), _Shape(2, 1, 16, 32, 2, True)
+_TINY_COOPERATIVE_SHAPES = (
+    _Shape(2, 2, 16, 16, 2, True),
+    _Shape(2, 1, 16, 16, 1, False),
+    _Shape(2, 1, 16, 32, 2, True),
+)
 _EMULATED_OVERLAPPING_SHAPES = (
     _Shape(4, 1, 16, 16, 3, True),
     _Shape(4, 1, 16, 16, 4, False),
@@ -289,7 +295,40 @@ _INSTRUCTIONS: tuple[_Chained | _Sliced, ...] = (
 )
 
 
-def has_matrix_units(capabilities: Capabilities, dtypes: tuple[DType, ...] = (float16, bfloat16)) -> bool:
+def _cooperative(atom: Atom, dtype: DType, sizes: Sizes, capabilities: Capabilities) -> _Choices:
+    """A team takes as many rows as leave half of a lane's spare registers to its scores and its owned rows."""
+    height, lanes, head_sizes = atom.c.shape[0], atom.c.lane_count, (sizes.key_size, sizes.value_size)
+    spare = (64 if capabilities.few_registers else 128) * lanes
+    if not _is_joint(sizes) or (height * sum(head_sizes) > spare and not capabilities.identity.profile):
+        return []
+    common = atom, dtype, 1, Lanes(emulated=True), AsyncCopy(emulated=True), head_sizes
+
+    def choices(role: str, tiny: _Shape) -> list[CooperativeSchedule]:
+        summed = max(head_sizes) if role == "forward" else sum(head_sizes)
+        rows = max(min(1 << max(spare // 2 // summed, 1).bit_length() - 1, lanes), height)
+        warps = min(max(64 // rows, 4), capabilities.group_size // lanes)
+        shape = _Shape(warps, rows // height, *[32 if 2 * rows * summed <= spare else 16] * 2, 2, True)
+        full = CooperativeSchedule(*common, *tiny if capabilities.identity.profile else shape, by_key=role == "by_key")
+        small = replace(full, chunk=16, stage_rows=16, stages=1)
+        return [full, replace(full, stages=1), small, replace(small, warps=min(2, warps))]
+
+    return list(map(choices, _ROLES, _TINY_COOPERATIVE_SHAPES))
+
+
+def _first_that_fit(choices: _Choices, sizes: Sizes, capabilities: Capabilities) -> Schedules | None:
+    forward, by_query, by_key = (
+        next((each for each in schedules if fits(each, role, sizes, capabilities)), None)
+        for role, schedules in zip(_ROLES, choices or ((),) * 3, strict=True)
+    )
+    return Schedules(forward, by_query, by_key, _is_joint(sizes)) if forward and by_query and by_key else None
+
+
+def has_matrix_units(capabilities: Capabilities) -> bool:
+    is_opaque = any(cooperative.offered(dtype, capabilities) for dtype in (float16, bfloat16, float32))
+    return is_opaque or _has_known_layouts(capabilities, (float16, bfloat16))
+
+
+def _has_known_layouts(capabilities: Capabilities, dtypes: tuple[DType, ...]) -> bool:
     atoms = (each.atom(dtype, capabilities.emulated) for each in _INSTRUCTIONS for dtype in dtypes)
     return any(atom.name in capabilities.instructions for atom in atoms)
 
@@ -300,24 +339,22 @@ def _repays_splitting(sizes: Sizes, capabilities: Capabilities) -> bool:
 
 
 def on_matrix_units(sizes: Sizes, dtype: DType, capabilities: Capabilities) -> Schedules | None:
-    """float32 goes as three bfloat16 pieces."""
-    if capabilities.emulated:
+    """float32 goes as three bfloat16 pieces, unless the units multiply it as it is."""
+    opaque = cooperative.offered(dtype, capabilities)
+    if capabilities.emulated or (opaque and capabilities.identity.profile):
         is_worthwhile = max(sizes.key_size, sizes.value_size) <= _LARGEST_EMULATED_HEAD
     else:
-        is_worthwhile = dtype.is_half or _repays_splitting(sizes, capabilities)
+        is_worthwhile = dtype.is_half or opaque is not None or _repays_splitting(sizes, capabilities)
     if not (is_worthwhile and capabilities.instructions) or MATRIX_ATTENTION in capabilities.turned_off:
         return None
+    if opaque:
+        return _first_that_fit(_cooperative(opaque, dtype, sizes, capabilities), sizes, capabilities)
     for instruction in _INSTRUCTIONS:
         atom = instruction.atom(dtype if dtype.is_half else bfloat16, capabilities.emulated)
         if atom.name in capabilities.instructions and (
-            choices := instruction.choices(atom, dtype, sizes, capabilities)
+            found := _first_that_fit(instruction.choices(atom, dtype, sizes, capabilities), sizes, capabilities)
         ):
-            forward, by_query, by_key = (
-                next((each for each in schedules if fits(each, role, sizes, capabilities)), None)
-                for role, schedules in zip(_ROLES, choices, strict=True)
-            )
-            if forward and by_query and by_key:
-                return Schedules(forward, by_query, by_key, _is_joint(sizes))
+            return found
     return None
 
 

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from anygpu.families.attention import settings
 from anygpu.families.attention.block import AttentionSchedule
+from anygpu.families.attention.schedules.cooperative import CooperativeSchedule
 from anygpu.families.attention.schedules.cpu import VectorSchedule
 from anygpu.families.attention.schedules.fma import FmaSchedule
 from anygpu.families.attention.schedules.matrix import MatrixSchedule
@@ -37,6 +38,14 @@ CLASSES = {f"{name}-{size}": ShapeClass(role, size) for size in (64, 128) for na
 _CHUNKS, _EITHER = (16, 32, 64, 128), (False, True)
 #: For each kind of schedule, the settings that are searched, with their values in order.
 _SETTINGS: dict[type, dict[str, tuple[int, ...]]] = {
+    CooperativeSchedule: {
+        "warps": (2, 4, 8, 16),
+        "chunk": _CHUNKS,
+        "repeats": (1, 2, 4),
+        "holds_in_registers": _EITHER,
+        "stage_rows": _CHUNKS,
+        "stages": (1, 2),
+    },
     MatrixSchedule: {
         "warps": (2, 4, 8),
         "chunk": _CHUNKS,

@@ -109,6 +109,15 @@ def _update(target: RegisterTile, source: RegisterTile, function: Callable[[Valu
         register.set(function(register.get(), other.get()))
 
 
+def _corrected(sums: Value, corrections: Value) -> Value:
+    return multiply_add(corrections, 1 / _LOW_SCALE, sums)
+
+
+def _evidence(last_slice: Value, sums: Value) -> Value:
+    """A lower bound on the sum of magnitudes. One sum may cancel by chance; two hardly do."""
+    return call("fmax", magnitude(last_slice), magnitude(sums))
+
+
 class _TwoPieceSums(RegisterSums):
     def __init__(self, schedule: GpuSchedule, block: OutputBlock, dtype: DType) -> None:
         super().__init__(schedule, block, dtype)
@@ -123,10 +132,31 @@ class _TwoPieceSums(RegisterSums):
         _update(self._sums, self._slice, Value.__add__)
 
     def finish(self) -> list[RegisterTile]:
-        """The evidence is a lower bound on the sum of magnitudes. One sum may cancel by chance; two hardly do."""
         self._corrections.wait()
-        _update(self._sums, self._corrections, lambda sums, small: multiply_add(small, 1 / _LOW_SCALE, sums))
-        _update(self._slice, self._sums, lambda last, sums: call("fmax", magnitude(last), magnitude(sums)))
+        _update(self._sums, self._corrections, _corrected)
+        _update(self._slice, self._sums, _evidence)
+        return [self._sums, self._slice]
+
+
+class _LeanTwoPieceSums(RegisterSums):
+    """With two sets of sums in place of three, which leaves registers for a larger block and for its next slice.
+
+    The corrections are added in each turn, which is one more rounding a slice.
+    """
+
+    def __init__(self, schedule: GpuSchedule, block: OutputBlock, dtype: DType) -> None:
+        super().__init__(schedule, block, dtype)
+        self._slice = schedule.registers(dtype)
+
+    def add_product(self, a: Tile, b: Tile) -> None:
+        self._slice.add_product(a, b.plane(1), afresh=True)
+        self._slice.add_product(a.plane(1), b)
+        _update(self._sums, self._slice, _corrected)
+        self._slice.add_product(a, b, afresh=True)
+        _update(self._sums, self._slice, Value.__add__)
+
+    def finish(self) -> list[RegisterTile]:
+        _update(self._slice, self._sums, _evidence)
         return [self._sums, self._slice]
 
 
@@ -151,7 +181,7 @@ class TwoPieces(GpuSchedule):
     planes = 2
 
     def accumulator(self, block: OutputBlock, dtype: DType) -> RegisterSums:
-        return _TwoPieceSums(self, block, dtype)
+        return (_LeanTwoPieceSums if self.atom.is_opaque else _TwoPieceSums)(self, block, dtype)
 
 
 class ThreePieces(GpuSchedule):

@@ -39,6 +39,8 @@ class Atom:
     lanes: Lanes | None = field(default=None, kw_only=True)
     #: For how many more turns of a stream a product may go on in the background.
     lag: ClassVar[int] = 0
+    #: Whether only the driver knows which lane holds which element.
+    is_opaque: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         (m, k), (n, b_depth) = self.a.shape, self.b.shape

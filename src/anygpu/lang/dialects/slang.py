@@ -17,6 +17,7 @@ from typing import cast
 from anygpu.lang import intrinsics, ir, library
 from anygpu.lang.accesses import accesses_in
 from anygpu.lang.capabilities import Capabilities
+from anygpu.lang.dialects import slang_teams
 from anygpu.lang.dialects.pools import Pool, pools_of
 from anygpu.lang.dialects.printer import COMPARISONS, Printer
 from anygpu.lang.dtypes import DType, bool_, float32, float64, int32, uint32, uint64
@@ -60,7 +61,8 @@ class Slang(Printer):
         super().__init__(trace, capabilities, suffix)
         self._lanes: dict[ir.Symbol, list[str]] = {}
         self._labels: dict[ir.Escapable, str] = {}
-        self._pools = pools_of(trace)
+        # Mesa's driver for CPUs is slower with cells that are vectors.
+        self._pools = pools_of(trace, in_vectors=not capabilities.scalar_local_memory)
         self._pool_names: dict[Pool, str] = {}
         #: The source of each function that is called, after those that it calls.
         self._functions: dict[str, list[str]] = {}
@@ -105,12 +107,16 @@ class Slang(Printer):
         """Gives the declarations that stand outside the kernel."""
         for number, pool in enumerate(dict.fromkeys(self._pools.values())):
             name = self._pool_names[pool] = f"{next(iter(pool.starts)).name}_pool{number}{self._suffix}"
-            declaration = f"{self._type(pool.cell)} {name}[{max(1, -(-pool.byte_count // pool.cell.size))}];"
+            declaration = f"{self._cell_type(pool)} {name}[{pool.cell_count}];"
             if pool.space == "local":
                 yield f"groupshared {declaration}"
             else:
                 self._before.append(declaration)
             self._lanes |= {pointer: [str(start // pointer.dtype.size)] for pointer, start in pool.starts.items()}
+
+    def _cell_type(self, pool: Pool) -> str:
+        lane = self._type(pool.cell)
+        return lane if pool.cell_width == 1 else f"vector<{lane}, {pool.cell_width}>"
 
     def _type(self, dtype: DType) -> str:
         self.uses_float64 |= dtype is float64
@@ -221,6 +227,8 @@ class Slang(Printer):
                 yield from (f"{name} = {text};" for name, text in pairs)
             case ir.Store(pointer, index, value, aligned):
                 yield from self._store(pointer, index, value, aligned)
+            case ir.Cooperation():
+                yield self._cooperation(statement)
             case ir.Escapable(body):
                 label = self._labels[statement] = f"end{len(self._labels)}"
                 yield from [f"{label}: for (;;) {{", *self._block(body), "  break;", "}"]
@@ -391,6 +399,8 @@ class Slang(Printer):
             yield f"{self._pool_names[pool]}[{self._rescaled(byte, 1, size)}]", f"(({byte} & {size - 1}) * 8)"
 
     def _load(self, pointer: ir.Symbol, index: ir.Symbol, value: ir.Symbol, aligned: bool) -> list[str]:
+        if self._has_vector_cells(pointer):
+            return self._load_from_vectors(self._place(pointer, index), value, aligned)
         place, dtype = self._element(pointer, index, value, aligned), value.dtype
         if pointer.space == "global":
             return self._global_load(place, value, aligned)
@@ -401,6 +411,12 @@ class Slang(Printer):
         return [self._as(dtype, f"{self._type(dtype.bits)}({each} >> {bit})", dtype.bits) for each, bit in parts]
 
     def _store(self, pointer: ir.Symbol, index: ir.Symbol, value: ir.Symbol, aligned: bool) -> Iterator[str]:
+        if self._has_vector_cells(pointer):
+            pool = self._pools[pointer]
+            words = self._recut(self._lanes_of(value), value.dtype, pool.cell)
+            stores = self._place(pointer, index).stores(words, self._cell_type(pool), aligned, self._suffix)
+            yield from map(self._with_helper, stores)
+            return
         place, dtype, lanes = self._element(pointer, index, value, aligned), value.dtype, self._lanes_of(value)
         if pointer.space == "global":
             yield from self._global_store(place, value, aligned)
@@ -415,6 +431,45 @@ class Slang(Printer):
         for lane, (each, bit) in zip(lanes, self._parts_of_cells(pointer, place, value), strict=True):
             yield f"InterlockedAnd({each}, ~({kind}({dtype.bits.highest}u) << {bit}));"
             yield f"InterlockedOr({each}, {kind}({self._as(dtype.bits, lane, dtype)}) << {bit});"
+
+    def _has_vector_cells(self, pointer: ir.Symbol) -> bool:
+        return pointer.space == "local" and self._pools[pointer].cell_width > 1
+
+    def _place(self, pointer: ir.Symbol, index: ir.Symbol | None = None) -> slang_teams.Place:
+        pool, size = self._pools[pointer], pointer.dtype.size
+        origin, elements = pool.origins.get(pointer, (pointer, 0))
+        start = self._text(origin)
+        if index is not None and index.literal is None:
+            start = self._named(int32, self._moved(origin, index), "at")
+        elif index is not None:
+            elements += int(index.literal or 0)
+        return slang_teams.Place(pool, self._pool_names[pool], start, size, elements * size)
+
+    def _load_from_vectors(self, place: slang_teams.Place, value: ir.Symbol, aligned: bool) -> list[str]:
+        pool, dtype, size = place.pool, value.dtype, value.dtype.size * value.width
+        if aligned and size >= pool.cell_bytes:
+            cells = {self._fresh("cell"): cell for cell in place.cells(size)}
+            self._before += [f"let {name} = {cell};" for name, cell in cells.items()]
+            words = [f"{name}.{lane}" for name in cells for lane in "xyzw"[: pool.cell_width]]
+            return self._recut(words, pool.cell, dtype)
+        if dtype.size >= pool.cell.size:
+            return self._recut(place.lanes(size), pool.cell, dtype)
+        parts = (f"{each.lanes(1)[0]} >> {each.bit}" for each in map(place.after, range(0, size, dtype.size)))
+        return [self._as(dtype, f"{self._type(dtype.bits)}({part})", dtype.bits) for part in parts]
+
+    def _with_helper(self, line: str) -> str:
+        self._functions |= {name: each for name, each in slang_teams.helpers(self._suffix).items() if name in line}
+        return line
+
+    def _cooperation(self, statement: ir.Cooperation) -> str:
+        result = ""
+        if statement.result is not None:
+            self._lanes[statement.result] = [result := self._fresh(statement.result.name)]
+        operands = [*map(self._text, statement.operands)]
+        if statement.action not in ("load", "store"):
+            return self._with_helper(slang_teams.operation(statement, result, operands, self._suffix))
+        place = self._place(statement.operands[0])
+        return slang_teams.transfer(statement, result or operands[1], place, self._cell_type(place.pool))
 
     def _atomic(self, name: str, pointer: ir.Symbol, operands: Sequence[ir.Symbol]) -> str:
         if pointer.space == "global":

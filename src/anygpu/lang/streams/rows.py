@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from anygpu.lang.atoms.nvidia import AsyncCopy
 from anygpu.lang.control import barrier, group_size, loop, thread_id, when
+from anygpu.lang.dtypes import uint32
 from anygpu.lang.memory import Pointer
 from anygpu.lang.streams import Slices
 from anygpu.lang.streams.staged import VECTOR_BYTES, Staging
@@ -61,14 +62,33 @@ class RowCopier(NamedTuple):
 
     def _shares(self, width: int, most_across: int = 8) -> Iterator[tuple[tuple[Value, Value], tuple[int, int]]]:
         """The vectors that this lane moves: its place, and each one's offset."""
+        for lane, row, columns, is_mine in self._lines(width, most_across):
+            with when(is_mine):
+                for column in columns:
+                    yield lane, (row, column)
+
+    def _lines(self, width: int, most_across: int = 8) -> Iterator[tuple[tuple[Value, Value], int, range, Value]]:
+        """The same by rows, each with whether the slice has it."""
         rows, size = self.staging.rows, self.matrix.size
         across = math.gcd(size // width, most_across)
         down = group_size() // across
-        lane_row, lane_column = thread_id() // across, thread_id() % across * width
+        lane = thread_id() // across, thread_id() % across * width
         for row in range(0, rows, down):
-            with when(row + down <= rows or lane_row < rows - row):
-                for column in range(0, size, across * width):
-                    yield (lane_row, lane_column), (row, column)
+            yield lane, row, range(0, size, across * width), as_value(row + down <= rows or lane[0] < rows - row)
+
+    def fetch(self, k: Value, is_wanted: Value) -> list[list[Value]]:
+        """This lane's share of the slice at `k`, as words. Nothing is read unless it `is_wanted`."""
+        matrix, fetched = self.matrix, []
+        for lane, row, columns, is_mine in self._lines(VECTOR_BYTES // matrix.pointer.dtype.size):
+            line = matrix.pointer + matrix.address(k + lane[0], lane[1]) + matrix.address(row, 0)
+            exists = is_wanted & is_mine & (matrix.rows - k - lane[0] > row)
+            fetched += [[(line + at).view(uint32).load(0, 4, aligned=True, valid=exists)] for at in columns]
+        return fetched
+
+    def commit(self, fetched: list[list[Value]], tile: Tile) -> None:
+        vectors = iter(fetched)
+        for lane, offset in self._shares(VECTOR_BYTES // self.matrix.pointer.dtype.size):
+            tile.beside(lane, offset).pointer.store(0, next(vectors)[0].view(self.staging.dtype), aligned=True)
 
     def start(self, copy: AsyncCopy, k: Value, stop: Value, tile: Tile) -> None:
         """Only rows beyond the matrix arrive as zeros, wherever the span stops."""

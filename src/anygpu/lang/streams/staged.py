@@ -78,6 +78,17 @@ class Copier(Protocol):
         """Start to copy the slice at `k`, of a span that ends at `stop`."""
 
 
+class Fetcher(Protocol):
+    """The same, through its registers."""
+
+    @property
+    def staging(self) -> Staging: ...
+
+    def fetch(self, k: Value, stop: Value) -> Any: ...
+
+    def commit(self, fetched: Any, tile: Tile) -> None: ...
+
+
 def _copy_layout(view: View, staging: Staging) -> Layout:
     """Neighbouring lanes read neighbouring vectors, and each lane visits few distinct rows and columns."""
     slow, fast = (staging.rows, staging.depth) if view.depth_is_fast else (staging.depth, staging.rows)
@@ -208,12 +219,13 @@ class Ring:
         barrier()
 
 
-def buffered_stream(copiers: Sequence[ViewCopier | ComputedCopier], span: Span, step: int, *, lag: int = 0) -> Slices:
+def buffered_stream(copiers: Sequence[Fetcher], span: Span, step: int, *, buffers: int = 2) -> Slices:
     """For any GPU: the next slice waits in registers while this one is multiplied, then fills the next buffer.
 
-    Tiles stay valid for `lag` more turns, for products that run in the background. The span must not be empty.
+    With each buffer beyond two, tiles stay valid for one more turn, for products that run in the background. A single
+    buffer costs a second barrier in each turn. The span must not be empty.
     """
-    ring = Ring([copier.staging for copier in copiers], 2 + lag)
+    ring = Ring([copier.staging for copier in copiers], buffers)
 
     def commit(fetched: list[Any]) -> None:
         for copier, registers, tile in zip(copiers, fetched, ring[0], strict=True):
@@ -225,7 +237,10 @@ def buffered_stream(copiers: Sequence[ViewCopier | ComputedCopier], span: Span, 
     for k in loop(*span, step, name="k", unroll=1, never_empty=True):
         fetched = [copier.fetch(k + step, span.stop) for copier in copiers]
         yield k, ring[0]
-        ring.advance()
+        if buffers > 1:
+            ring.advance()
+        else:
+            barrier()
         commit(fetched)
 
 

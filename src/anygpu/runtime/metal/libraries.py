@@ -8,9 +8,11 @@ from contextlib import suppress
 from typing import Any
 
 from anygpu.lang.capabilities import Capabilities, Identity
+from anygpu.lang.dtypes import float16, float32
 from anygpu.runtime import installations
 from anygpu.runtime.description import Description
 from anygpu.runtime.errors import Unsupported
+from anygpu.runtime.instructions import cooperative_instructions
 from anygpu.runtime.metal.driver import Driver
 from anygpu.runtime.metal.framework import metal
 from anygpu.runtime.slang import compiler
@@ -59,6 +61,8 @@ def _description(chip: Any) -> Description:
         memory_bytes=memory_bytes,
         flushes_subnormals=True,
         has_watchdog=True,
+        instructions=cooperative_instructions((8, 8, 8), 32, float16, float32),
+        matrix_speedup=2,
         needs_self_test=True,
         identity=Identity(name, f"Metal {driver}"),
     )

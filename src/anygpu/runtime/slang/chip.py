@@ -6,6 +6,7 @@ from ctypes import byref
 from typing import Any
 
 from anygpu.runtime.slang import spirv, vulkan
+from anygpu.runtime.slang.matrices import Matrices
 
 _NEEDED = (
     *("shaderInt8", "shaderInt16", "shaderInt64", "storageBuffer8BitAccess", "storageBuffer16BitAccess"),
@@ -32,7 +33,7 @@ def _feature_chain() -> tuple[Any, dict[str, Any]]:
 
 
 class Chip:
-    def __init__(self, handle: int) -> None:
+    def __init__(self, instance: int, handle: int) -> None:
         self.handle, vk = handle, vulkan.loader()
         self.properties = vulkan.PhysicalDeviceProperties()
         vk.vkGetPhysicalDeviceProperties(handle, byref(self.properties))
@@ -48,6 +49,7 @@ class Chip:
             self.filled(self.since_1_2)
             vk.vkGetPhysicalDeviceFeatures2(handle, byref(head))
         self.features = {name for name, holder in holders.items() if getattr(holder, name)}
+        self.matrices = Matrices(instance, handle, self.extensions, self.features)
 
     def filled(self, structure: Any) -> Any:
         vulkan.loader().vkGetPhysicalDeviceProperties2(
@@ -68,7 +70,7 @@ class Chip:
         head, holders = _feature_chain()
         for name in self.features:
             setattr(holders[name], name, 1)
-        return head
+        return self.matrices.before(head)
 
     def float_modes(self) -> list[tuple[spirv.Mode, int]]:
         """Those that the chip offers, each with the bits of the floats that it is for.

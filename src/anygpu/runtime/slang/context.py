@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import weakref
 from collections.abc import Callable, Sequence
-from ctypes import byref, c_float, c_uint64
+from ctypes import byref, c_char_p, c_float, c_uint64
 from typing import Any
 
 from anygpu.runtime.slang import recording, vulkan
@@ -31,8 +31,13 @@ class Context:
         self.host_memory = chip.memory_types(_ON_HOST | vulkan.MEMORY_PROPERTY_HOST_CACHED_BIT, _ON_HOST)
         self.near_memory = chip.memory_types(_ON_HOST | vulkan.MEMORY_PROPERTY_DEVICE_LOCAL_BIT, _ON_HOST)
         queues = vulkan.DeviceQueueCreateInfo(queueFamilyIndex=self.family, queueCount=1, pQueuePriorities=c_float(1))
+        extensions = [name.encode() for name in chip.matrices.extensions]
         wanted = vulkan.DeviceCreateInfo(
-            pNext=chip.features_to_enable(), queueCreateInfoCount=1, pQueueCreateInfos=queues
+            pNext=chip.features_to_enable(),
+            queueCreateInfoCount=1,
+            pQueueCreateInfos=queues,
+            enabledExtensionCount=len(extensions),
+            ppEnabledExtensionNames=(c_char_p * len(extensions))(*extensions),
         )
         self.handle = vulkan.created(self.vk.vkCreateDevice, chip.handle, wanted)
         #: Arguments up to this size travel within a command, and longer ones in a uniform buffer.

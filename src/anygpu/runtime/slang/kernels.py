@@ -63,8 +63,9 @@ def create_pipeline(context: Context, code: bytes, cache: int = 0) -> int:
     patched.limit_push_constants(context.inline_bytes)
     words = ctypes.create_string_buffer(code := bytes(patched))
     module = context.create(vk.vkCreateShaderModule, vulkan.ShaderModuleCreateInfo(codeSize=len(code), pCode=words))
+    teams = context.chip.matrices.stage_fields() if b"SPV_KHR_cooperative_matrix" in code else {}
     stage = vulkan.PipelineShaderStageCreateInfo(
-        stage=vulkan.SHADER_STAGE_COMPUTE_BIT, module=module, pName=ctypes.create_string_buffer(b"main")
+        stage=vulkan.SHADER_STAGE_COMPUTE_BIT, module=module, pName=ctypes.create_string_buffer(b"main"), **teams
     )
     wanted = vulkan.ComputePipelineCreateInfo(flags=vulkan.PIPELINE_CREATE_DISPATCH_BASE_BIT, layout=context.layout)
     wanted.stage = stage

@@ -92,4 +92,4 @@ def describe(libraries: Sequence[str]) -> list[Description]:
     with nullcontext() if SYSTEM in libraries else _loader_sees_only(libraries), suppress(vulkan.Error):
         instance = vulkan.fetched(vk.vkCreateInstance, byref(wanted), None)
         handles = vulkan.listed(vk.vkEnumeratePhysicalDevices, c_uint64, instance)
-    return [properties.describe(Chip(handle)) for handle in handles]
+    return [properties.describe(Chip(instance, handle)) for handle in handles]

@@ -6,7 +6,7 @@ import os
 
 from anygpu.lang.capabilities import Capabilities, Identity
 from anygpu.runtime.description import Description, Kind
-from anygpu.runtime.slang import arithmetic, spirv, vulkan
+from anygpu.runtime.slang import arithmetic, matrices, spirv, vulkan
 from anygpu.runtime.slang.batches import ARGUMENT_BYTES
 from anygpu.runtime.slang.chip import Chip
 from anygpu.runtime.slang.driver import Driver
@@ -35,6 +35,8 @@ def describe(chip: Chip) -> Description:
     driver = chip.since_1_2.driverInfo.decode() or str(core.driverVersion)
     identity = Identity(name, f"{platform} {driver}")
     fuses, rounds_to_half = arithmetic.known_answers(chip, identity)
+    offered = chip.matrices.instructions
+    speedup = matrices.speedup(offered, vendor, name, chip.since_1_2.driverName.decode())
     # Mesa's driver for CPUs gives each work-item a lane of a vector, so it too takes a GPU's schedules.
     capabilities = Capabilities(
         compute_units=_compute_units(chip, kind),
@@ -51,6 +53,10 @@ def describe(chip: Chip) -> Description:
         rounds_to_half=rounds_to_half,
         has_watchdog=kind != "CPU",
         wide_atomics=chip.has_wide_atomics,
+        instructions=offered if speedup > 1 else frozenset(),
+        slow_instructions=frozenset() if speedup > 1 else offered,
+        matrix_speedup=speedup,
+        compensates=speedup >= 8,
         needs_self_test=True,
         identity=identity,
     )

@@ -25,6 +25,7 @@ PIPELINE_STAGE_COMPUTE_SHADER_BIT, PIPELINE_STAGE_TRANSFER_BIT, PIPELINE_STAGE_H
 PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT = 0x2000
 ACCESS_MEMORY_READ_BIT, ACCESS_MEMORY_WRITE_BIT = 0x8000, 0x10000
 COMMAND_BUFFER_USAGE_ONE_TIME_SUBMIT_BIT = 1
+PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT = 2
 SEMAPHORE_TYPE_TIMELINE, QUERY_TYPE_TIMESTAMP, QUERY_RESULT_64_BIT, QUERY_RESULT_WAIT_BIT = 1, 2, 1, 2
 
 _TYPES: dict[str, Any] = {"": c_uint32, "wide": c_uint64, "pointer": c_void_p, "float": c_float, "text": c_char * 256}
@@ -71,7 +72,11 @@ def _structure(structure_type: int | None, members: str, size: int = 0, **types:
 ApplicationInfo = _structure(0, "apiVersion@44")
 InstanceCreateInfo = _structure(1, "pApplicationInfo:pointer@24", 64)
 DeviceQueueCreateInfo = _structure(2, "flags queueFamilyIndex queueCount pQueuePriorities:pointer")
-DeviceCreateInfo = _structure(3, "flags queueCreateInfoCount pQueueCreateInfos:pointer", 72)
+DeviceCreateInfo = _structure(
+    3,
+    "flags queueCreateInfoCount pQueueCreateInfos:pointer enabledExtensionCount@48 ppEnabledExtensionNames:pointer",
+    72,
+)
 SubmitInfo = _structure(
     4, "commandBufferCount@40 pCommandBuffers:pointer signalSemaphoreCount pSignalSemaphores:pointer"
 )
@@ -145,6 +150,18 @@ PhysicalDeviceVulkan12Properties = _structure(
 PhysicalDeviceMaintenance4Properties = _structure(1000413001, "maxBufferSize:wide")
 PhysicalDeviceShaderSMBuiltinsPropertiesNV = _structure(1000154001, "shaderSMCount shaderWarpsPerSM")
 PhysicalDeviceShaderCoreProperties2AMD = _structure(1000227000, "shaderCoreFeatures activeComputeUnitCount")
+PhysicalDeviceSubgroupSizeControlProperties = _structure(
+    1000225000, "minSubgroupSize maxSubgroupSize maxComputeWorkgroupSubgroups requiredSubgroupSizeStages"
+)
+PipelineShaderStageRequiredSubgroupSizeCreateInfo = _structure(1000225001, "requiredSubgroupSize")
+PhysicalDeviceSubgroupSizeControlFeatures = _structure(1000225002, "subgroupSizeControl computeFullSubgroups")
+PhysicalDeviceShaderBfloat16FeaturesKHR = _structure(
+    1000141000, "shaderBFloat16Type shaderBFloat16CooperativeMatrix@24"
+)
+PhysicalDeviceCooperativeMatrixFeaturesKHR = _structure(1000506000, "cooperativeMatrix", 24)
+CooperativeMatrixPropertiesKHR = _structure(
+    1000506001, "MSize NSize KSize AType BType CType ResultType saturatingAccumulation scope"
+)
 PhysicalDeviceFeatures = _structure(None, "shaderFloat64@156 shaderInt64 shaderInt16", 220)
 PhysicalDeviceFeatures2 = _structure(1000059000, "features:core", core=PhysicalDeviceFeatures)
 PhysicalDeviceVulkan11Features = _structure(49, "storageBuffer16BitAccess", 64)
@@ -160,7 +177,7 @@ _SIGNATURES = """
     CreateInstance:rppp EnumeratePhysicalDevices:rqpp EnumerateDeviceExtensionProperties:rqppp
     GetPhysicalDeviceProperties:-qp GetPhysicalDeviceProperties2:-qp GetPhysicalDeviceFeatures2:-qp
     GetPhysicalDeviceMemoryProperties:-qp GetPhysicalDeviceQueueFamilyProperties:-qpp
-    CreateDevice:rqppp GetDeviceProcAddr:pqp GetDeviceQueue:-qiip QueueSubmit:rqipq
+    GetInstanceProcAddr:pqp CreateDevice:rqppp GetDeviceProcAddr:pqp GetDeviceQueue:-qiip QueueSubmit:rqipq
     CreateSemaphore:rqppp WaitSemaphores:rqpq GetSemaphoreCounterValue:rqqp
     CreateBuffer:rqppp DestroyBuffer:-qqp GetBufferMemoryRequirements:-qqp GetBufferDeviceAddress:qqp
     AllocateMemory:rqppp FreeMemory:-qqp BindBufferMemory:rqqqq MapMemory:rqqqqip
@@ -201,6 +218,12 @@ def command(device: int, name: str) -> Any:
     return ctypes.PYFUNCTYPE(None, *known.argtypes)(loader().vkGetDeviceProcAddr(device, name.encode()))
 
 
+def matrix_lister(instance: int) -> Callable[..., int]:
+    """The loader exports no extension's functions."""
+    address = loader().vkGetInstanceProcAddr(instance, b"vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR")
+    return ctypes.CFUNCTYPE(c_int32, c_uint64, c_void_p, c_void_p)(address)
+
+
 def fetched(function: Callable[..., Any], *arguments: Any) -> int:
     """The handle or number that a function writes through its last parameter."""
     result = c_uint64()
@@ -216,5 +239,6 @@ def listed(function: Callable[..., Any], kind: Any, *arguments: Any) -> list[Any
     """What a function enumerates."""
     count = c_uint32()
     function(*arguments, byref(count), None)
-    function(*arguments, byref(count), found := (kind * count.value)())
+    blanks = [kind() for _ in range(count.value)]
+    function(*arguments, byref(count), found := (kind * count.value)(*blanks))
     return found[: count.value]

@@ -19,6 +19,7 @@ from anygpu.lang.atoms.nvidia_lanes import Lanes
 from anygpu.lang.control import Variable, loop, thread_id, when
 from anygpu.lang.dtypes import DType, float32, uint16, uint32
 from anygpu.lang.layout import Digit, Layout
+from anygpu.lang.streams import Slices
 from anygpu.lang.streams.rows import Matrix, RowCopier
 from anygpu.lang.streams.staged import Staging, asynchronous_stream, stage_bytes
 from anygpu.lang.tile import Tile
@@ -119,6 +120,12 @@ class _OnRoute(NamedTuple):
     def start(self, copy: AsyncCopy, k: Value, stop: Value, tile: Tile) -> None:
         self.copier.start(copy, self.route.visit(k).start, stop, tile)
 
+    def fetch(self, k: Value, stop: Value) -> list[list[Value]]:
+        return self.copier.fetch(self.route.visit(k, exists=k < stop).start, is_wanted=k < stop)
+
+    def commit(self, fetched: list[list[Value]], tile: Tile) -> None:
+        self.copier.commit(fetched, tile)
+
 
 class WarpBlock:
     def __init__(self, schedule: MatrixSchedule, first_row: Value) -> None:
@@ -161,13 +168,14 @@ class WarpBlock:
 
         return {k: fragments(from_global, k) for k in range(0, size, atom.depth)}.__getitem__
 
+    def _stages(self, copiers: Sequence[_OnRoute], route: Route) -> Slices:
+        copy, stages = self._schedule.copy, self._schedule.stages
+        return asynchronous_stream(copiers, route.positions(), route.step, copy, stages=stages, short=True)
+
     def stream(self, route: Route, *matrices: Matrix) -> Iterator[tuple[Visit, list[Tile]]]:
         schedule, step = self._schedule, route.step
         copiers = [_OnRoute(route, RowCopier(matrix, schedule.staging(step, matrix.size))) for matrix in matrices]
-        stages = asynchronous_stream(
-            copiers, route.positions(), step, schedule.copy, stages=schedule.stages, short=True
-        )
-        for position, tiles in stages:
+        for position, tiles in self._stages(copiers, route):
             first, state = route.visit(position)
             count = minimum(step, route.span.stop - first)
             for row in loop(0, count, schedule.chunk, name="row", unroll=1) if schedule.chunk < step else [0]:

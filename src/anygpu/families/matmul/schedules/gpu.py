@@ -40,7 +40,7 @@ class GpuSchedule:
     copies: Layout
     #: The length of a slice along the summed axis.
     depth: int
-    #: With `copy`, this many slices are staged at once, if both operands come in whole vectors.
+    #: With `copy`, this many slices are staged at once, if both operands come in whole vectors. Without, at most two.
     stages: int = 2
     copy: AsyncCopy | None = None
     #: The pieces of each element.
@@ -50,8 +50,8 @@ class GpuSchedule:
         self.atom.check(self.copies, self.depth)
         if min(self.shape) * self.depth < self.group_size:
             raise ValueError("a slice must have an element for each work-item to copy")
-        if self.stages < 2 + self.atom.lag:
-            raise ValueError(f"{self.atom.name} needs at least {2 + self.atom.lag} stages")
+        if self.stages < (fewest := 1 if self.atom.is_opaque else 2 + self.atom.lag):
+            raise ValueError(f"{self.atom.name} needs at least {fewest} stages")
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -99,7 +99,7 @@ class GpuSchedule:
         are_stored = not (a.prologue or b.prologue)
         if self.copy and are_stored and min(a.alignment, b.alignment) * self.atom.operand.size >= VECTOR_BYTES:
             return asynchronous_stream(*slices, self.copy, stages=self.stages, lag=lag)
-        return buffered_stream(*slices, lag=lag)
+        return buffered_stream(*slices, buffers=min(self.stages, 2 + lag))
 
 
 class Overlapped(GpuSchedule):
@@ -135,7 +135,7 @@ class RegisterSums:
             barrier()
         pitch = columns + 2 * VECTOR_BYTES // self._dtype.size
         room = schedule.local_bytes // (len(tiles) * pitch * self._dtype.size)
-        band = min(rows, 1 << (room.bit_length() - 1))
+        band = min(rows, 1 << (max(room, tiles[0].least_rows).bit_length() - 1))
         slab = Tile(scratch(STAGES, self._dtype, len(tiles) * band * pitch), columns, pitch, True, band * pitch)
         planes, failed = [slab.plane(number) for number in range(len(tiles))], Variable(False, "failed")
         # With a single band the sums leave their registers, which then hold the loads of several cells.

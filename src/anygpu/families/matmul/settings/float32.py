@@ -58,7 +58,8 @@ def _three_pieces_like(schedule: GpuSchedule, capabilities: Capabilities) -> Gpu
     """Over the same block, by the same teams."""
     for unit in matrix_unit(bfloat16, capabilities), narrow_unit(bfloat16, capabilities):
         if unit and unit.atom.c == schedule.atom.c:
-            three_pieces = ThreePieces(unit.atom, schedule.copies, _SPLIT_DEPTH, 2 + unit.atom.lag)
+            depth, stages = (_SPLIT_DEPTH // 2, 1) if unit.atom.is_opaque else (_SPLIT_DEPTH, 2 + unit.atom.lag)
+            three_pieces = ThreePieces(unit.atom, schedule.copies, depth, stages)
             return three_pieces if fits(three_pieces, capabilities) else None
     return None
 
@@ -107,9 +108,11 @@ def compensation(
     pieces = _cheapest_pieces(shape, unpacked.blocks, packing, allows_three, capabilities)
     if pieces != 2:
         return unpacked if pieces == 3 else None
-    if tuned := TABLE.schedule_for(shape_class(shape, capabilities), float32_pieces, capabilities):
-        return around(*best_fitting([tuned], shape, capabilities), capabilities)
-    return around(*default(shape, capabilities) or staged, capabilities)
+    tuned = TABLE.schedule_for(shape_class(shape, capabilities), float32_pieces, capabilities)
+    chosen = best_fitting([tuned], shape, capabilities) if tuned else default(shape, capabilities) or staged
+    found = around(*chosen, capabilities)
+    # Stores of single pieces would narrow the cells of local memory, and slow down the first way too.
+    return found._replace(three_pieces=None) if chosen[0].atom.is_opaque and not in_vectors else found
 
 
 def _busy_time(shape: Shape, blocks: BlockSizes, capabilities: Capabilities) -> float:

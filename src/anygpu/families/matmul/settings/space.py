@@ -59,7 +59,7 @@ def _near(
         options = [*map(_halved_and_doubled, _flat(default)[:-2])]
         # The bound of float32 in pieces holds for their depth alone.
         options += [[default.depth] if in_pieces else _halved_and_doubled(default.depth)]
-        options += [sorted({2, 3, 4, default.stages}) if unit.copy else [2]]
+        options += [sorted({2, 3, 4, default.stages}) if unit.copy else [1, 2]]
         for settings in itertools.product(*options):
             if (distance := _distance(settings, _flat(default))) <= 2:
                 down, across, rows, columns, depth, stages = settings

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from anygpu.families.matmul.kernel import Shape
 from anygpu.families.matmul.schedules.cpu import CpuSchedule, PairedCpuSchedule
 from anygpu.families.matmul.schedules.gpu import GpuSchedule
-from anygpu.lang.atoms import amd, hopper, intel, nvidia
+from anygpu.lang.atoms import amd, cooperative, hopper, intel, nvidia
 from anygpu.lang.atoms.atom import Atom, fma
 from anygpu.lang.capabilities import Capabilities
 from anygpu.lang.dtypes import DType, bfloat16, float16, float32, float32_pieces, tfloat32
@@ -152,7 +152,36 @@ _INSTRUCTIONS = [
 ]
 
 
+#: For cooperative matrices. Their shapes vary, so `repeats` counts the elements of a team's part, and not its atoms.
+_BY_SUBGROUP: dict[int, Tiers] = {
+    8: [[Tiling((4, 8), (32, 8), 32)], [Tiling((4, 4), (16, 16), 32)]],
+    16: [[Tiling((4, 4), (32, 16), 32)], [Tiling((4, 4), (16, 16), 32)]],
+    32: [[Tiling((4, 2), (32, 64), 32), Tiling((4, 2), (32, 64), 32, 1)], [Tiling((2, 2), (32, 32), 32)]],
+    64: [[Tiling((2, 2), (64, 64), 32), Tiling((2, 2), (64, 64), 32, 1)], [Tiling((2, 2), (32, 32), 32)]],
+}
+_APPLE = [[Tiling((2, 2), (32, 32), 32), Tiling((2, 2), (32, 32), 16)], [Tiling((2, 2), (16, 16), 32)]]
+#: Local memory can feed the fastest units only if each fragment is multiplied four times.
+_FASTEST = [[Tiling((2, 2), (64, 64), 32)], [Tiling((2, 2), (64, 32), 32)], [Tiling((2, 2), (32, 32), 32)]]
+_FASTEST_IN_PIECES = [Tiling((2, 4), (64, 32), 32, 1), Tiling((2, 2), (64, 32), 32, 1), Tiling((2, 2), (32, 32), 32)]
+
+
+def _cooperative_unit(atom: Atom, capabilities: Capabilities) -> Unit:
+    (height, breadth), lanes = atom.c.shape, atom.c.lane_count
+    tiers, in_pieces = _APPLE if lanes == 32 and capabilities.few_registers else _BY_SUBGROUP[lanes], []
+    if capabilities.emulated or capabilities.identity.profile:
+        tiers = [in_pieces := [Tiling((2, 2), (2 * height, breadth), 32, 1)]]
+    elif capabilities.matrix_speedup >= 8 and lanes == 32:
+        tiers, in_pieces = _FASTEST, _FASTEST_IN_PIECES
+
+    def in_atoms(tier: Sequence[Tiling]) -> list[Tiling]:
+        return [each._replace(repeats=(-(-each.repeats[0] // height), -(-each.repeats[1] // breadth))) for each in tier]
+
+    return Unit(atom, [*map(in_atoms, tiers)], in_pieces=in_atoms(in_pieces)).within(capabilities.group_size)
+
+
 def matrix_unit(dtype: DType, capabilities: Capabilities) -> Unit | None:
+    if opaque := cooperative.offered(dtype, capabilities):
+        return _cooperative_unit(opaque, capabilities)
     emulated = capabilities.emulated
     for instruction in _INSTRUCTIONS:
         if (
