@@ -32,7 +32,7 @@ check(torch.mm, torch.randn(9, 35).bfloat16(), torch.randn(35, 11).bfloat16(), t
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("profile", ["volta", "turing", "rdna3", "rdna4", "cdna3", "alchemist", "battlemage"])
+@pytest.mark.parametrize("profile", ["volta", "turing", "rdna3", "rdna4", "cdna3", "alchemist", "battlemage", "radv"])
 def test_the_other_vendors_schedules(profile):
     source = """
 r = lambda *shape: torch.randn(shape).half()

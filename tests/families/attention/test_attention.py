@@ -147,7 +147,7 @@ def test_the_widest_heads_are_fused_where_their_scores_would_be_large(monkeypatc
     [
         slow("rdna3", torch.bfloat16),
         *(exhaustive(profile, torch.float16) for profile in ("volta", "turing", "rdna4", "cdna3", "battlemage")),
-        *(exhaustive(profile, torch.bfloat16) for profile in ("cdna1", "alchemist")),
+        *(exhaustive(profile, torch.bfloat16) for profile in ("cdna1", "alchemist", "anv_battlemage")),
     ],
 )
 def test_other_chips_matrix_units(under, profile, dtype):

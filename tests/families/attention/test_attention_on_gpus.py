@@ -228,6 +228,7 @@ def check_attention(dtype, size, tolerance, factor=1):
             pytest.param(*case, marks=exhaustive)
             for case in [
                 ("hopper", "settings._SHORTEST_ON_CPU = 96; check_attention(torch.float16, 32, 1e-2)"),
+                ("radv", "check_attention(torch.float16, 32, 1e-2)"),
                 ("rdna4", "check_attention(torch.float16, 32, 1e-2)"),
                 ("alchemist", "check_attention(torch.float16, 32, 1e-2)"),
             ]

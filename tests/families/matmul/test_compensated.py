@@ -89,6 +89,12 @@ def by_fma(a, b):
     return total
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("case", CASES)
+def test_the_bound_on_cooperative_matrices(under, case):
+    test_the_element_wise_bound(under("nvidia_vulkan"), case)
+
+
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("device", DEVICES)
 def test_the_element_wise_bound(device, case):
