@@ -75,9 +75,7 @@ _LIMITS: dict[str, Callable[[Capabilities], Capabilities]] = {
     "anv_alchemist": _emulating(cooperative_instructions((8, 8, 16), 8, float16)),
     "anv_battlemage": _emulating(cooperative_instructions((8, 16, 16), 16, float16, bfloat16)),
     "apple_matrices": _emulating(cooperative_instructions((8, 8, 8), 32, float16, float32)),
-    "matrices": lambda real: replace(
-        real, instructions=real.instructions | real.slow_instructions, scalar_local_memory=False
-    ),
+    "matrices": lambda real: replace(real, instructions=real.instructions | real.slow_instructions, in_software=False),
     "avx2": lambda real: replace(real, vector_bytes=32),
     "zen4": lambda real: replace(real, bfloat16_dots=True, emulated=True),
     "small_cpu": lambda real: replace(

@@ -72,7 +72,7 @@ def test_a_pool_of_vectors_takes_accesses_of_any_size(run, stored_as, loaded_as,
 )
 def test_cells_are_vectors_unless_scalars_are_faster(scalar, cells):
     call = KernelCall(through_local_memory, (Buffer("a", uint8), Buffer("b", uint8), uint32, uint32, 1), 1, 32)
-    assert cells in call.source(replace(offline.GENERIC, scalar_local_memory=scalar), Slang)
+    assert cells in call.source(replace(offline.GENERIC, in_software=scalar), Slang)
 
 
 def cooperating(device):

@@ -62,7 +62,7 @@ class Slang(Printer):
         self._lanes: dict[ir.Symbol, list[str]] = {}
         self._labels: dict[ir.Escapable, str] = {}
         # Mesa's driver for CPUs is slower with cells that are vectors.
-        self._pools = pools_of(trace, in_vectors=not capabilities.scalar_local_memory)
+        self._pools = pools_of(trace, in_vectors=not capabilities.in_software)
         self._pool_names: dict[Pool, str] = {}
         #: The source of each function that is called, after those that it calls.
         self._functions: dict[str, list[str]] = {}
