@@ -3,14 +3,20 @@
 import logging
 import math
 
+import offline
 import pytest
 import torch
+from offline import meta
 from support import AMPERE, AVX2, HOPPER, MINIMAL, NATIVE, results, run_python
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, create_block_mask, flex_attention
 
 from anygpu.backend.device import devices
 from anygpu.backend.operators.attention.flex import slabs
+from anygpu.backend.operators.attention.flex.fused import BACKWARD, FORWARD
+from anygpu.backend.operators.attention.flex.programs import PROGRAMS
 from anygpu.families.attention import known_answer
+from anygpu.families.attention.schedules.matrix import MatrixSchedule
+from anygpu.runtime.opencl.driver import reveal_hopper_instructions
 
 slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without")
@@ -314,3 +320,22 @@ def test_transformers_under_the_cuda_alias():
         ANYGPU_STRICT="1",
     )
     assert process.returncode == 0 and "cannot fuse" not in process.stderr, process.stderr
+
+
+@exhaustive
+@pytest.mark.parametrize("generation", [(8, 6), (9, 0)])
+@pytest.mark.parametrize("is_capped", [False, True])
+def test_nvidias_kernels_keep_their_registers(generation, is_capped):
+    slopes = torch.rand(4, device=NATIVE)
+    score = (lambda old, b, h, q, k: 3 * torch.tanh(old / 3) + slopes[h] * (k - q)) if is_capped else None
+    blocks = create_block_mask(window, None, None, 150, 150, device=NATIVE)
+    flex_attention(*(each.to(NATIVE) for each in operands(key_heads=4)), score, blocks)
+    query, key, value, output, gradient = (meta(8, 4, 2048, 64, dtype=torch.bfloat16) for _ in range(5))
+    lists = [meta(1, 1, 16, *more, dtype=torch.int32) for more in ([], [16]) * 2]
+    options = lists, [128, 128], [meta(4)] * is_capped, [], len(PROGRAMS) - 1, 0.125
+    saved, chip = (gradient, None, query, key, value, output, meta(8, 4, 2048, 2)), offline.nvidia(generation)
+    calls = offline.calls(chip, FORWARD, query, key, value, *options) + offline.calls(chip, BACKWARD, *saved, *options)
+    sources = [call.source(chip) for call in calls if isinstance(call.arguments[0], MatrixSchedule)]
+    assemblies = [reveal_hopper_instructions(offline.ptx(each, "sm_90").encode()).decode() for each in sources]
+    reports = [offline.ptxas_report(each, "sm_90a") for each in assemblies]
+    assert [(offline.spilled_bytes(each), "serialized" in each) for each in reports] == [(0, False)] * 3
