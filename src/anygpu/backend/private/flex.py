@@ -79,10 +79,10 @@ class Example(NamedTuple):
     device: torch.device
 
 
-def example_of(captured: Any) -> Example | int:
+def example_of(captured: Any) -> Any:
     """With the numbers that symbols stand for at present."""
     if isinstance(captured, torch.Tensor):
-        return Example(tuple(map(example_of, captured.shape)), captured.dtype, captured.device)  # type: ignore[arg-type]
+        return Example(tuple(map(example_of, captured.shape)), captured.dtype, captured.device)
     return captured.node.hint if isinstance(captured, torch.SymInt) else captured
 
 
@@ -121,10 +121,17 @@ def traced(function: Callable[..., Any], examples: Sequence[Example | int]) -> f
             return function(*arguments)
 
     with torch.autograd.set_multithreading_enabled(False):
-        module = make_fx(with_indexing, tracing_mode="symbolic")(*map(fake, examples))
+        # Without a table of decompositions, `detach` would become `alias`.
+        module = make_fx(with_indexing, decomposition_table={}, tracing_mode="symbolic")(*map(fake, examples))
     module.graph.eliminate_dead_code()
     module.recompile()
     return module
+
+
+def has_own_gradients(function: Any) -> bool:
+    """Whether a graph of Dynamo's uses `no_grad` or an autograd function, of which `traced` keeps no trace."""
+    targets = (getattr(node.target, "__name__", "") for node in function.graph.nodes)
+    return not {"_set_grad_enabled", "autograd_function_apply"}.isdisjoint(targets)
 
 
 def with_autograd() -> Any:

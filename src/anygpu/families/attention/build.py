@@ -155,7 +155,9 @@ def _dropout(seed: Node, probability: float) -> Dropout:
 
 def sizes_of(query: Node, value: Node, options: Options) -> settings.Sizes:
     (batch, heads, queries, key_size), (_, key_heads, keys, value_size) = map(_padded_shape, (query, value))
-    return settings.Sizes(batch, heads, key_heads, queries, keys, key_size, value_size, options.seed is not None)
+    score = options.functions and options.functions.score
+    is_crowded = bool(options.seed or (score and score.slope))
+    return settings.Sizes(batch, heads, key_heads, queries, keys, key_size, value_size, is_crowded)
 
 
 class _Attention:

@@ -106,7 +106,7 @@ class Code(NamedTuple):
     @classmethod
     def of(cls, function: Function, pair: Pair, *, by_key: bool) -> Code:
         flattener = Flattener([pair.variables[QUERY if by_key else KEY]])
-        results = tuple(expr and flattener.add_value(expr) for expr in function)
+        results = tuple(flattener.add_value(expr) if expr else None for expr in function)
         score = flattener.add_value(pair.score) if pair.score in walk(*function) else None
         dtype = index_type(flattener.largest_index())
         instructions, _ = flattener.finish(pair.variables, (), 1, dtype, on_gpu=True)

@@ -118,13 +118,13 @@ def with_functions(device: Device) -> float:
     blocks = masks.BlockLists((block, block), rows.size, tuple(trial.given(each.copy(), int32) for each in lists))
     functions = Functions(pair, score, Function(Apply(operator.ge, bool_, *positions)), blocks)
     options = build.Options(None, None, 0, False, scale, functions)
-    *operands, upstream = (trial.given(each.astype(np.float32).reshape(1, 1, length, size)) for each in given)
+    query, key, value, upstream = (trial.given(each.astype(np.float32).reshape(1, 1, length, size)) for each in given)
     like, *blanks = (trial.blank(1, 1, length, size) for _ in given)
     # The matrix units have proofs of their own, and no part in the functions.
     capabilities = replace(device.capabilities, instructions=frozenset())
-    output, softmax = build.attend(*operands, options, like, capabilities)  # type: ignore[call-arg]
-    found = trial.run(output, *build.gradients(upstream, operands, output, softmax, options, blanks, capabilities))
-    return compare((each[0, 0] for each in found), exact)
+    output, softmax = build.attend(query, key, value, options, like, capabilities)
+    gradients = build.gradients(upstream, (query, key, value), output, softmax, options, blanks, capabilities)
+    return compare((each[0, 0] for each in trial.run(output, *gradients)), exact)
 
 
 def visits(device: Device) -> None:

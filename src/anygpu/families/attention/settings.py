@@ -66,8 +66,8 @@ class Sizes(NamedTuple):
     #: Head sizes, after padding.
     key_size: int
     value_size: int
-    #: Whether there is dropout.
-    drops: bool = False
+    #: Whether each pair takes much work of its own: for dropout, or for the slope of a function.
+    is_crowded: bool = False
 
 
 class Schedules(NamedTuple):
@@ -228,8 +228,8 @@ class _Chained(NamedTuple):
             yield [full, replace(full, stage_rows=full.chunk, stages=2), small, replace(small, warps=self.fewest_warps)]
 
     def choices(self, atom: Atom, dtype: DType, sizes: Sizes, capabilities: Capabilities) -> _Choices:
-        # Dropout's generator leaves neither the registers nor the time to overlap.
-        may_overlap = is_long(sizes, capabilities) and not sizes.drops
+        # Dropout's generator, like a function's slope, leaves neither the registers nor the time to overlap.
+        may_overlap = is_long(sizes, capabilities) and not sizes.is_crowded
         if self.schedule.overlaps and not (may_overlap and OVERLAPPED_ATTENTION not in capabilities.turned_off):
             return []
         return list(self._choices(atom, dtype, sizes, capabilities))

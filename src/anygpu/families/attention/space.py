@@ -123,7 +123,7 @@ def _of_class(name: str, dtype: DType, capabilities: Capabilities) -> Iterator[C
     """A problem with dropout may have another default, which comes first."""
     role, sizes = CLASSES[name].role, examples(name, capabilities)[0].sizes
     default, other = (
-        getattr(settings.default(sizes._replace(drops=drops), dtype, capabilities), role) for drops in _EITHER
+        getattr(settings.default(sizes._replace(is_crowded=each), dtype, capabilities), role) for each in _EITHER
     )
     for schedule in dict.fromkeys((other, *_neighbours(default), *_neighbours(other)) if default else ()):
         if schedule != default and settings.fits(schedule, role, sizes, capabilities):
@@ -146,7 +146,7 @@ TABLE = Table("attention", (float32, float16, bfloat16), candidates)
 
 def tuned(schedules: Schedules, sizes: Sizes, dtype: DType, capabilities: Capabilities) -> Schedules:
     """With what the tuner has kept, for problems like those that it measured."""
-    if settings.is_long(sizes, capabilities) and not sizes.drops:
+    if settings.is_long(sizes, capabilities) and not sizes.is_crowded:
         for name, (_, size) in CLASSES.items():
             if size == sizes.key_size == sizes.value_size:
                 candidate = TABLE.schedule_for(name, dtype, capabilities)

@@ -87,6 +87,9 @@ def _attend(arguments: flex.Arguments) -> tuple[Tensor, Tensor, Tensor] | None:
     # A subclass that wraps other tensors has rules for PyTorch's operator, and none for ours.
     if any(hasattr(each, "__tensor_flatten__") for each in (query, key, value, *arguments.score_captured)):
         return None
+    trains_captured = any(isinstance(each, Tensor) and each.requires_grad for each in arguments.score_captured)
+    if trains_captured and flex.has_own_gradients(arguments.score_function):
+        return None
     device = devices.opened(query.device.index)
     if not sdpa.is_trusted(device, query.dtype):
         return None
