@@ -20,11 +20,10 @@ LEFT_OUT = {
     "it names a vendor's library, and callers ask for that first": "*cudnn* *miopen* _cslt_* _triton_*",
     "its operands are packed for NVIDIA's sparse matrix units": "*_sparse_semi_structured*",
     "its weights are packed for CUTLASS": "_mixed_dtypes_linear",
-    "its scales are laid out for Hopper's and Blackwell's float8 units": (
+    "it serves the float8 units of Hopper and later, and callers ask for such a chip first": (
         "_quantize_tensor* _scaled_addmm* _scaled_grouped_mm* *flash_attention*.quantized"
     ),
     "it exposes CUDA's random stream to PyTorch's own tests": "_fill_mem_eff_dropout_mask_",
-    "its weights are packed for CUDA's kernel": "_convert_weight_to_int4pack _weight_int4pack_mm",
 }
 
 

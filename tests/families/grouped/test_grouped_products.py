@@ -87,10 +87,13 @@ CASES = {
         exhaustive(AMPERE, bfloat16, "depth", "TN"),
         exhaustive(HOPPER, bfloat16, "rows", "NT"),
         exhaustive(HOPPER, bfloat16, "depth", "TN"),
+        exhaustive("radv", float16, "rows", "NT"),
+        exhaustive("radv", float16, "depth", "NT"),
     ],
     ids=str,
 )
-def test_one_launch_gives_each_group_its_own_product(device, dtype, case, layout):
+def test_one_launch_gives_each_group_its_own_product(under, device, dtype, case, layout):
+    device = device if device.startswith("anygpu") else under(device)
     *shapes, ends = CASES[case]
     a, b = map(whole_numbers, shapes, layout)
     # What belongs to no group, and the matrix of an empty one, must reach no result.
