@@ -85,7 +85,18 @@ def test_a_four_bit_layer_and_its_gradient(bnb, kind, is_double, rows, depth, dt
         assert_near(actual, expected, 1e-5 if dtype == torch.float32 else 1e-2)
 
 
-@rare
+@pytest.mark.parametrize("rows", [1, pytest.param(24, marks=rare)])
+def test_neither_pass_expands_a_large_layer(bnb, rows):
+    layer = bnb.nn.Linear4bit(1024, 1024, bias=False, compute_dtype=torch.bfloat16, quant_type="nf4").to(NATIVE)
+    x = torch.randn(rows, 1024).bfloat16()
+    torch.anygpu.reset_peak_memory_stats(NATIVE)
+    before = torch.anygpu.memory_allocated(NATIVE)
+    found = output_and_gradient(layer, x, NATIVE)
+    assert torch.anygpu.max_memory_allocated(NATIVE) - before < 1024 * 1024
+    for actual, expected in zip(found, output_and_gradient(layer.cpu(), x, "cpu"), strict=True):
+        assert_near(actual, expected, 1e-2)
+
+
 @pytest.mark.parametrize("device", [NATIVE, pytest.param(MINIMAL, marks=rare)])
 def test_llm_int8_sets_outliers_apart(bnb, device):
     layer = bnb.nn.Linear8bitLt(64, 24, has_fp16_weights=False, threshold=6.0).requires_grad_(False).eval()

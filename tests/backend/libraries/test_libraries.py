@@ -24,3 +24,21 @@ def test_libraries_under_anygpu_run_and_by_their_own_settings(second_time):
         command, environment = [sys.executable, *arguments], os.environ | {"ANYGPU_DEVICES": "0"}
         process = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=1800)
         assert process.returncode == 0, process.stdout + process.stderr
+
+
+@pytest.mark.parametrize(
+    ("launcher", "chosen"),
+    [
+        pytest.param("-m anygpu run", "example or lacks", marks=pytest.mark.slow),
+        pytest.param("-m anygpu run", "not example", marks=pytest.mark.exhaustive),
+        pytest.param("", "", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_quantised_models(launcher, chosen):
+    checks = ["-m", "pytest", "--noconftest", "-p", "no:cacheprovider", CHECKS.with_name("quantized_checks.py")]
+    command, environment = (
+        [sys.executable, *launcher.split(), *checks, "-k", chosen],
+        os.environ | {"ANYGPU_DEVICES": "0"},
+    )
+    process = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=1800)
+    assert process.returncode == 0, process.stdout + process.stderr

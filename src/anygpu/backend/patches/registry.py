@@ -43,6 +43,8 @@ class Patch(NamedTuple):
     why: str
     #: Takes the original and its dotted name, and gives the replacement.
     make: Callable[[Any, str], Any]
+    #: Whether the name is a new one. Its original is then None.
+    is_new: bool = False
 
     @property
     def path(self) -> str:
@@ -55,12 +57,14 @@ _waiting: dict[Moment, list[Patch]] = {moment: [] for moment in Moment}
 _lock = threading.Lock()
 
 
-def replace(owner: str, names: str, when: Moment, *, after: str | None = None, optional: bool = False) -> Any:
+def replace(
+    owner: str, names: str, when: Moment, *, after: str | None = None, optional: bool = False, new: bool = False
+) -> Any:
     """Declare that each of `names` becomes what the decorated function makes of the original and its dotted name."""
 
     def declare(make: Callable[[Any, str], Any]) -> Any:
         for name in names.split():
-            PATCHES.append(Patch(owner, name, when, after, optional, make.__doc__ or "", make))
+            PATCHES.append(Patch(owner, name, when, after, optional, make.__doc__ or "", make, new))
             _waiting[when].append(PATCHES[-1])
         return make
 
@@ -84,7 +88,7 @@ def wrap(owner: str, names: str, when: Moment, **options: Any) -> Any:
 def _apply(patch: Patch, imported: ModuleType | None = None) -> None:
     try:
         owner = imported if patch.owner == patch.after else pkgutil.resolve_name(patch.owner)
-        original = getattr(owner, patch.name)
+        original = None if patch.is_new else getattr(owner, patch.name)
     except AttributeError:
         if patch.is_optional:
             return

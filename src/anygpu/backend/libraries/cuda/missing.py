@@ -48,6 +48,21 @@ def _refuse_the_rest(_: object) -> NoReturn:
     _refuse(used, "counterpart of it", 'if it takes a device, pass "anygpu"')
 
 
+@replace("torch._C", "__getattr__", ALIAS, optional=True, new=True)
+def _with_cudas_bindings(*_: object) -> Callable[[str], Any]:
+    """Gives other libraries the `_cuda_` functions that a build without CUDA lacks, as ones that raise an error.
+    Some take them at their import, as bitsandbytes does, if CUDA seems to be available.
+    """
+
+    def missing(name: str) -> Callable[..., NoReturn]:
+        # PyTorch itself looks for them to learn which build it is.
+        if not name.startswith("_cuda_") or sys._getframe(1).f_globals.get("__name__", "").split(".")[0] == "torch":
+            raise AttributeError(f"module 'torch._C' has no attribute {name!r}")
+        return lambda *args, **kwargs: _refuse(f"torch._C.{name}", *_EXTENSIONS)
+
+    return missing
+
+
 def _is_cuda_source(path: Any) -> bool:
     return os.path.splitext(path)[1] in (".cu", ".cuh")
 

@@ -35,7 +35,8 @@ def _scaled_mm(
         a.ndim == b.ndim == 2 and {a.dtype, b.dtype} <= FLOAT8_DTYPES and (bias is None or bias.numel() == b.size(1))
     )
     scales, dtype = _scale_for(scale_a, (a.size(0), 1)) * _scale_for(scale_b, (1, b.size(1))), out_dtype or a.dtype
-    result = torch.mm(a.float(), b.float()) * scales
+    # bfloat16 holds every float8 exactly.
+    result = aten.mm.dtype(a.bfloat16(), b.bfloat16(), torch.float32) * scales
     result = result if bias is None else result + bias.reshape(-1)
     if scale_result is not None and dtype in FLOAT8_DTYPES:
         result = result * _scale_for(scale_result, (1, 1)).reciprocal()
