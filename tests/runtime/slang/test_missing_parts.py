@@ -1,6 +1,5 @@
 """What a user is told whose Vulkan lacks something. Each lack is planted in every process, through `sitecustomize`."""
 
-import json
 import os
 import subprocess
 import sys
@@ -29,8 +28,8 @@ def test_the_cause_and_the_remedy_are_named(description, tmp_path, lack):
     (tmp_path / "sitecustomize.py").write_text(planted)
     settings = {"ANYGPU_DEVICES": "vulkan", "ANYGPU_REGISTER": "0", "ANYGPU_CACHE_DIR": str(tmp_path)}
     settings["PYTHONPATH"] = os.pathsep.join([str(tmp_path), *filter(None, sys.path)])
-    command = [sys.executable, "-m", "anygpu", "devices", "--json"]
+    command = [sys.executable, "-m", "anygpu", "devices"]
     ended = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
     assert ended.returncode == 1
-    assert ended.stderr.startswith("anygpu found no usable Vulkan device.\n"), ended.stderr
-    assert all(part in json.loads(ended.stdout)["problems"][0] for part in expected), ended.stderr
+    assert all(part in ended.stderr for part in ("anygpu found no usable Vulkan device.", *expected)), ended.stderr
+    assert "Traceback" not in ended.stderr
