@@ -8,9 +8,11 @@ from cooperative_chips import CHIPS
 from anygpu.families.attention import settings, space
 from anygpu.families.attention.known_answer import KnownAttention
 from anygpu.families.matmul import known_answer
+from anygpu.families.matmul.compensated import TwoPieces
 from anygpu.families.matmul.kernel import Shape
 from anygpu.families.matmul.settings import choice, float32
 from anygpu.families.matmul.settings.space import candidates
+from anygpu.families.matmul.settings.tilings import matrix_unit
 from anygpu.lang.atoms import cooperative
 from anygpu.lang.dtypes import bfloat16, float16, float32_pieces
 from anygpu.runtime import discovery, findings
@@ -63,11 +65,13 @@ def test_products(chip):
 
 @exhaustive
 def test_float32_in_pieces():
-    """One block goes on to three pieces."""
+    """One block goes on to three pieces. The largest block's twin would overflow PoCL's stack."""
     device = like("nvidia_vulkan")
     found = float32.compensation(Shape(1, 4096, 4096, 4096), float32.Packing(1, 1), True, NVIDIA)
     assert found.two_pieces.shape == found.three_pieces.shape == (128, 128)
-    known_answer.ragged_blocks(device, float32_pieces, on_twin(found.two_pieces, device), 1, (False, True))
+    unit = matrix_unit(float16, NVIDIA)
+    schedule = on_twin(unit.schedule(unit.in_pieces[-1], TwoPieces), device)
+    known_answer.ragged_blocks(device, float32_pieces, schedule, 1, (False, True))
 
 
 @exhaustive

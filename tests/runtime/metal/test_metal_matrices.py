@@ -5,7 +5,7 @@ import pytest
 from anygpu.families.attention import known_answer as attention
 from anygpu.families.matmul import known_answer as matmul
 from anygpu.families.matmul.settings import choice
-from anygpu.lang.dtypes import float16, float32
+from anygpu.lang.dtypes import bfloat16, float16, float32
 from anygpu.runtime import programs
 
 pytestmark = pytest.mark.slow
@@ -20,10 +20,10 @@ def multiplying(device):
     return sum("CoopMat" in kernel.source for kernel, _ in device.programs._kernels.values())
 
 
-@pytest.mark.parametrize("dtype", [float16, float32], ids=str)
+@pytest.mark.parametrize("dtype", [float16, float32, pytest.param(bfloat16, marks=pytest.mark.exhaustive)], ids=str)
 def test_products(mac, dtype):
     schedule = choice.gpu_schedules(dtype, mac.capabilities)[0]
-    assert schedule.atom.name == f"cooperative32.8x8x8.{dtype}"
+    assert schedule.atom.name == f"cooperative32.8x8x8.{float16 if dtype is float16 else float32}"
     matmul.prove_schedule(mac, dtype, schedule)
     assert multiplying(mac) == 1
 

@@ -85,7 +85,6 @@ def cooperating(device):
         pytest.param(
             lambda device, unit: known_answer.prove_schedule(device, float16, unit.schedule(unit.tiers[0][0])),
             id="product",
-            marks=pytest.mark.slow,
         ),
         *(
             pytest.param(check, id=name, marks=pytest.mark.exhaustive)
@@ -104,9 +103,7 @@ def test_products(vulkan, unit, check):
     assert cooperating(vulkan) > before
 
 
-@pytest.mark.parametrize(
-    "backward", [pytest.param(False, marks=pytest.mark.slow), pytest.param(True, marks=pytest.mark.exhaustive)]
-)
+@pytest.mark.parametrize("backward", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
 def test_attention(vulkan, unit, backward):
     before = cooperating(vulkan)
     known = KnownAttention(vulkan, float16, 2, 53, (16, 16), is_causal=True)

@@ -15,6 +15,7 @@ from anygpu.lang.control import loop, thread_id, when
 from anygpu.lang.dtypes import DType, float32, uint16
 from anygpu.lang.fragments import Fragment, FragmentType
 from anygpu.lang.layout import Digit, Layout
+from anygpu.lang.streams.staged import Split, Staging
 from anygpu.lang.tile import RegisterTile, Tile
 from anygpu.lang.values import Int, as_value
 
@@ -43,6 +44,9 @@ class CooperativeAtom(Atom):
     def meet(self) -> None:
         """Orders a team's accesses to local memory. For the twin's sake, all teams must come."""
         self._fragments.meet()
+
+    def staging(self, rows: int, depth: int, row_major: bool, planes: int = 1, split: Split | None = None) -> Staging:
+        return Staging(rows, depth, self.operand, row_major, planes, split, skips_lines=True)
 
     def sums(self, grid: Layout, dtype: DType, unroll: int | None) -> RegisterTile:
         return FragmentTile(self, grid)

@@ -60,6 +60,7 @@ class Slang(Printer):
     def __init__(self, trace: ir.Trace, capabilities: Capabilities, suffix: str) -> None:
         super().__init__(trace, capabilities, suffix)
         self._lanes: dict[ir.Symbol, list[str]] = {}
+        self._uncut: dict[ir.Symbol, ir.Symbol] = {}
         self._labels: dict[ir.Escapable, str] = {}
         # Mesa's driver for CPUs is slower with cells that are vectors.
         self._pools = pools_of(trace, in_vectors=not capabilities.in_software)
@@ -251,7 +252,9 @@ class Slang(Printer):
         if let.operation == "atomic":
             return [self._atomic(str(let.detail), operands[0], operands[1:])]
         if let.operation == "reinterpret":
-            return self._recut(self._lanes_of(operands[0]), operands[0].dtype, result.dtype)
+            # Words that are cut and joined again stay whole, so that nothing waits for their load before their store.
+            source = self._uncut[result] = self._uncut.get(operands[0], operands[0])
+            return self._recut(self._lanes_of(source), source.dtype, result.dtype)
         if any(each.space for each in (result, *operands)) and let.operation not in ("copy", "select"):
             return [self._pointer_arithmetic(let)]
         lanes = [self._lanes_of(each) * (result.width // each.width) for each in operands]

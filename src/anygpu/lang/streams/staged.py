@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 #: The name of the local array, which is free for other uses once a stream has ended.
 STAGES = "stages"
 VECTOR_BYTES = 16
+#: The vectors that fill all banks of local memory.
+_STORED_AT_ONCE = 8
 #: Makes the planes from an operand that has only one.
 Split = Callable[[Value], list[Value]]
 
@@ -43,6 +45,8 @@ class Staging:
     split: Split | None = None
     #: The bytes after each line, which spread the lines over the banks.
     padding: int = VECTOR_BYTES
+    #: Whether neighbouring lanes skip short lines as they fill it, so that their stores meet different banks.
+    skips_lines: bool = False
     alignment: ClassVar[int] = 64
 
     @property
@@ -96,8 +100,12 @@ def _copy_layout(view: View, staging: Staging) -> Layout:
     width = min(view.alignment, VECTOR_BYTES // staging.dtype.size, slow * fast // threads, fast)
     across = max(min(fast // width, 32), threads // slow)
     down = threads // across
+    lines: tuple[Digit, ...] = (Digit(down, rows=1),)
+    if staging.skips_lines and 1 < across < _STORED_AT_ONCE <= down:
+        far = Digit(_STORED_AT_ONCE // across, rows=across)
+        lines = far, Digit(across, rows=1), Digit(down // _STORED_AT_ONCE, rows=_STORED_AT_ONCE)
     layout = Layout(
-        lanes=(Digit(across, columns=width), Digit(down, rows=1)),
+        lanes=(Digit(across, columns=width), *lines),
         elements=(
             Digit(width, columns=1),
             Digit(fast // width // across, columns=width * across),

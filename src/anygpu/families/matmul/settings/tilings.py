@@ -180,7 +180,9 @@ def _cooperative_unit(atom: Atom, capabilities: Capabilities) -> Unit:
 
 
 def matrix_unit(dtype: DType, capabilities: Capabilities) -> Unit | None:
-    if opaque := cooperative.offered(dtype, capabilities):
+    # Staging widens half precision for units that multiply float32.
+    widened = float32 if dtype.is_half else dtype
+    if opaque := cooperative.offered(dtype, capabilities) or cooperative.offered(widened, capabilities):
         return _cooperative_unit(opaque, capabilities)
     emulated = capabilities.emulated
     for instruction in _INSTRUCTIONS:
