@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from anygpu.compiler.expressions import Apply, Constant, Expr, Load, Position, Storage, walk
@@ -18,7 +18,7 @@ from anygpu.compiler.graph import Graph, Node
 from anygpu.compiler.index import Affine, Index, Var, dense_strides, dot, index_of, variables, volume
 from anygpu.compiler.inlining import Code, Division, Inliner, Opaque, Piece, is_element_wise
 from anygpu.compiler.instructions import ALIGNED_BYTES, Form, index_type
-from anygpu.compiler.prologue_reading import Instruction, Prologue, Source
+from anygpu.compiler.prologue_reading import Instruction, Prologue, Source, Tabulated
 from anygpu.lang.arguments import Buffer, Divisor, Late, Parameter, stride_argument
 from anygpu.lang.capabilities import Capabilities
 from anygpu.lang.dtypes import DType, bool_, float32
@@ -143,6 +143,19 @@ def _tabulated(exprs: Sequence[Expr], digits: Sequence[Var]) -> Iterator[tuple[E
                 yield expr, code
 
 
+def _apart_from_its_code(expr: Expr) -> Hashable:
+    """Equal for expressions that make the same table."""
+    match expr:
+        case Code():
+            return Code, expr.largest
+        case Apply():
+            return expr.function, expr.dtype, *map(_apart_from_its_code, expr.operands)
+        case Load():
+            terms = ((_apart_from_its_code(term), factor) for term, factor in expr.form.terms)  # type: ignore[arg-type]
+            return expr.storage, expr.dtype, expr.form.constant, *terms
+    return expr
+
+
 def _lane_step(recipe: Recipe, width: int, in_words: bool) -> int:
     """How many elements apart a vector's lanes are best, so that they read neighbouring bytes or words."""
     steps = [recipe.main.form.coefficient(bit) for bit in recipe.digits[:-3]]
@@ -210,7 +223,12 @@ def prologue_of(recipe: Recipe, capabilities: Capabilities) -> Prologue:
     )
     tabulated = dict(_tabulated(exprs, digits))
     used = {recipe.value, *(each for expr in exprs if expr not in tabulated for each in expr.inputs)}
-    tables = tuple((numbers[expr], numbers[code]) for expr, code in tabulated.items() if expr in used)
+    firsts: dict[Hashable, int] = {}
+    tables = tuple(
+        Tabulated(numbers[expr], numbers[code], firsts.setdefault(_apart_from_its_code(expr), numbers[expr]))
+        for expr, code in tabulated.items()
+        if expr in used
+    )
     permutes = bool(tables) and capabilities.byte_permutes and recipe.period >= 8
     width = 1 if capabilities.parallel_groups else 8 if permutes else min(capabilities.vector_bytes // 4, recipe.period)
     return Prologue(instructions, tables, recipe.period, dtype, width, _lane_step(recipe, width, permutes), permutes)

@@ -51,12 +51,20 @@ class Instruction(NamedTuple):
     moves: int
 
 
+class Tabulated(NamedTuple):
+    """An instruction that depends on nothing but a code of up to four bits."""
+
+    number: int
+    code: int
+    #: The first instruction that has the same table.
+    first: int
+
+
 class Prologue(NamedTuple):
     """The last instruction gives the element."""
 
     instructions: tuple[Instruction, ...]
-    #: Instructions that depend on nothing but a code of up to four bits, each with that code.
-    tables: tuple[tuple[int, int], ...]
+    tables: tuple[Tabulated, ...]
     period: int
     index_type: DType
     #: On CPUs, the lanes of a vector, and how many elements apart they are.
@@ -70,8 +78,10 @@ class Prologue(NamedTuple):
             reading = self.reading(Place(0, 0, 0), 1)
             return reading.given(code, minimum(codes, self.instructions[code].detail), number).spread(codes.width)
 
-        sources = [(functools.partial(entries, *each), self.instructions[each[0]].dtype) for each in self.tables]
-        return dict(zip(dict(self.tables), tables_of(sources, self.permutes), strict=True))
+        codes = {number: code for number, code, first in self.tables if number == first}
+        sources = [(functools.partial(entries, *each), self.instructions[each[0]].dtype) for each in codes.items()]
+        made = dict(zip(codes, tables_of(sources, self.permutes), strict=True))
+        return {number: made[first] for number, _, first in self.tables}
 
     def reading(self, place: Place, count: int, tables: dict[int, Table] | None = None) -> Reading:
         return Reading(self, place, count, tables or {})
@@ -103,7 +113,7 @@ class Reading:
         self._prologue, self._instructions, self._count, self._tables = prologue, prologue.instructions, count, tables
         self._place = Place(*(as_value(each).to(prologue.index_type) for each in place))
         self._known_bits, self._bits = count.bit_length() - 1, prologue.period.bit_length() - 1
-        self._codes, self._last = dict(prologue.tables), len(prologue.instructions) - 1
+        self._codes, self._last = {number: code for number, code, _ in prologue.tables}, len(prologue.instructions) - 1
         self._results: dict[tuple[int, Lanes], Result] = {}
         self._shared: dict[Hashable, Any] = {}
 

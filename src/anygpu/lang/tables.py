@@ -6,7 +6,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
-from anygpu.lang.control import barrier, group_size, thread_id, when
+from anygpu.lang import ir
+from anygpu.lang.control import assembly, barrier, group_size, thread_id, when
 from anygpu.lang.dtypes import DType, bfloat16, float32, int32, uint8, uint32
 from anygpu.lang.memory import Pointer, array
 from anygpu.lang.values import Value, lane_numbers, let, literal, vector
@@ -59,6 +60,20 @@ class _Stored(NamedTuple):
         return self.entries.gather(code.number() if isinstance(code, BitField) else code.to(int32))
 
 
+class _ByBytes(NamedTuple):
+    """For PTX, whose `prmt` takes a code's offset out of its word in one instruction. Shifting and masking take three."""
+
+    stored: _Stored
+
+    def at(self, code: Value | BitField) -> Value:
+        if not isinstance(code, BitField):
+            return self.stored.at(code)
+        byte, shift = divmod(code.shift, 8)
+        offsets = (code.word >> shift - 2 if shift > 2 else code.word << 2 - shift) & code.highest * 0x04040404
+        (offset,) = assembly(f"prmt.b32 %0, %1, 0, 0x444{byte};", offsets, results=[uint32])
+        return (self.stored.entries.view(uint8) + offset).view(float32)[0]
+
+
 def _permuted(mnemonic: str, first: Value, second: Value) -> Value:
     return let(uint32, 8, "permute_bytes", first, second, detail=mnemonic)
 
@@ -108,4 +123,4 @@ def tables_of(sources: Sequence[tuple[Entries, DType]], permutes: bool) -> list[
         for table, (entries, _) in zip(tables, sources, strict=True):
             table.entries[thread_id()] = entries(thread_id())
     barrier()
-    return [*tables]
+    return [*map(_ByBytes, tables)] if ir.current_trace().packs_bfloat16 else [*tables]

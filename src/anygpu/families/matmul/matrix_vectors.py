@@ -12,7 +12,7 @@ from anygpu.compiler.loop_settings import LONGEST_CHAIN
 from anygpu.compiler.prologue import prologue_of
 from anygpu.compiler.steps import Handwritten, Loop, Store
 from anygpu.families.matmul import matvec
-from anygpu.families.matmul.computed_vectors import dot_computed_lines
+from anygpu.families.matmul.computed_vectors import Pass, dot_computed_lines
 from anygpu.families.matmul.matvec import Lines, Problem
 from anygpu.families.matmul.operands import Axes, Operand
 from anygpu.families.matmul.packing import Factor
@@ -84,6 +84,10 @@ def try_matrix_vectors(left: Factor, right: Factor, axes: Axes, finish: Callable
     return True
 
 
+def _pass_for(vectors: int, period: int) -> Pass:
+    return Pass(1, vectors if vectors <= 2 else 4, period, 2)
+
+
 def try_computed_vectors(matrix: Operand, vectors: Factor, axes: Axes, finish: Callable[[Expr], Store]) -> bool:
     """The same for a computed matrix whose neighbours lie along the depth. The axes' rows are the vectors."""
     graph, recipe = vectors.node.graph, matrix.recipe
@@ -105,9 +109,9 @@ def try_computed_vectors(matrix: Operand, vectors: Factor, axes: Axes, finish: C
         return Lines(Buffer(storage, float32), *(Parameter(each, index) for each in (0, stride, count)))
 
     wanted = min(_GROUPS_PER_CORE * graph.capabilities.compute_units, volume((depth, output)) * 2 // _LEAST_ELEMENTS)
-    share, height = ceil_div(output.extent, wanted), count if count <= 2 else 4
+    share = ceil_div(output.extent, wanted)
     sizes = (Parameter(each, index) for each in (output.extent, length, share))
-    arguments = prologue, *sizes, lines_of(ordered, length), height, lines_of(sums, output.extent)
+    arguments = prologue, *sizes, lines_of(ordered, length), lines_of(sums, output.extent), _pass_for(count, prologue.period)
     call = KernelCall(dot_computed_lines, arguments, ceil_div(output.extent, share), 1)
     graph.add(Handwritten(call, (sums,), 2 * volume((vector, output, depth))))
     graph.reduce_over(SUM, Load(sums, row_major((vector, output))), (*axes.rows, output), [], finish)
