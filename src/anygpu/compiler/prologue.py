@@ -34,7 +34,7 @@ _FARTHEST = 48
 _LARGEST_TABLE = 16
 
 
-def is_packed(dtype: DType) -> bool:
+def _is_packed(dtype: DType) -> bool:
     """Whether quantised weights may be held in this type."""
     return dtype is not bool_ and dtype.size <= (1 if dtype.is_float else 4)
 
@@ -61,11 +61,11 @@ class Recipe(NamedTuple):
         return reach / (self.period - 1) if reach else math.inf
 
 
-def _may_be_packed(node: Node) -> bool:
-    """Spares ordinary products the inlining."""
+def may_be_packed(node: Node) -> bool:
+    """A quick test, which spares ordinary products the inlining."""
     storages = [*node.storages()]
     for storage in storages:
-        if is_packed(storage.dtype) and 16 * storage.length * storage.dtype.size >= node.size:
+        if _is_packed(storage.dtype) and 16 * storage.length * storage.dtype.size >= node.size:
             return True
         for step in filter(is_element_wise, node.graph.writers(storage) if len(storages) < _FARTHEST else ()):
             storages += step.reads.difference(storages)
@@ -101,7 +101,7 @@ def _along(graph: Graph, element: Expr, dtype: DType, batch: Var, line: Var, fas
         return min(load.storage.length * load.storage.dtype.size, visits * load.dtype.size)
 
     loads = {expr: bytes_read(expr) for expr in exprs if isinstance(expr, Load)}
-    main = max((load for load in loads if is_packed(load.dtype)), key=loads.__getitem__, default=None)
+    main = max((load for load in loads if _is_packed(load.dtype)), key=loads.__getitem__, default=None)
     if main is None or 16 * loads[main] < size // batch.extent or 5 * sum(loads.values()) > 4 * size * dtype.size:
         return None
     recipe = Recipe(value, digits, main)
@@ -110,8 +110,6 @@ def _along(graph: Graph, element: Expr, dtype: DType, batch: Var, line: Var, fas
 
 def recipe_of(node: Node, index: Index, batch: Var, lines: Var, depth: Var) -> tuple[Recipe, Var] | None:
     """How to compute `node[index]` from much smaller packed memory, if it comes from such; and its fast axis."""
-    if node.dtype.computed_as is not float32 or not _may_be_packed(node):
-        return None
     element = node.at(index)
     found = (
         (_along(node.graph, element, node.dtype, batch, line, fast), fast)
@@ -207,8 +205,8 @@ def prologue_of(recipe: Recipe, capabilities: Capabilities) -> Prologue:
                 return "piece", small(expr.count)
             case Division(divisor=divisor):
                 kind = "remainder" if expr.is_remainder else "quotient"
-                is_shift = divisor.bit_count() == 1 and divisor <= _LONGEST_CELL
-                return kind, divisor if is_shift else Divisor.of(divisor, dtype)
+                shift = Parameter(divisor.bit_length() - 1, dtype, "shift")
+                return kind, shift if divisor.bit_count() == 1 else Divisor.of(divisor, dtype)
         return "position", None
 
     instructions = tuple(

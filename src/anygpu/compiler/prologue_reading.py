@@ -222,8 +222,9 @@ class Reading:
             return where(is_below(index, detail), *(self._value(each, lanes) for each in operands))
         if kind == "position":
             return index
-        if isinstance(detail, int):
-            return index & detail - 1 if kind == "remainder" else index >> detail.bit_length() - 1
+        if isinstance(detail, Value):
+            # The divisor is two to this power.
+            return index & (1 << detail) - 1 if kind == "remainder" else index >> detail
         return vector([detail.divide(index[lane])[kind == "remainder"] for lane in range(index.width)])
 
     def _on_field(self, number: int, lanes: Lanes) -> Result | None:

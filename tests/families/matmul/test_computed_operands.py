@@ -1,5 +1,6 @@
 """Products whose weights are computed as they are loaded, against the same PyTorch operations on the CPU."""
 
+import offline
 import pytest
 import torch
 from support import AMPERE, HOPPER, MINIMAL, NATIVE
@@ -7,10 +8,10 @@ from torch import Tensor
 
 from anygpu.backend.fusing import fused
 from anygpu.backend.operators.matmul.quantised import linear_by
-from anygpu.lang.capabilities import Capabilities
+from anygpu.families.matmul.settings import persistent
+from anygpu.lang.dialects.slang import Slang
 
 slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
-CPU = Capabilities(parallel_groups=False, vector_bytes=32, byte_permutes=True, private_bytes=1 << 20)
 
 
 def random_bytes(*shape):
@@ -91,7 +92,7 @@ def check(device, weights, dtype, vectors, rows, depth, is_turned=False, most_by
     ("device", "weights", "dtype", "vectors", "rows", "depth", "is_turned"),
     [
         (NATIVE, by_table, torch.bfloat16, 1, 264, 512, False),
-        (MINIMAL, by_table, torch.bfloat16, 1, 264, 512, False),
+        pytest.param(MINIMAL, by_table, torch.bfloat16, 1, 264, 512, False, marks=slow),
         pytest.param(NATIVE, by_table, torch.bfloat16, 20, 264, 576, False, marks=slow),
         pytest.param(NATIVE, by_table, torch.bfloat16, 20, 264, 576, True, marks=slow),
         pytest.param(NATIVE, in_words, torch.float32, 9, 264, 384, False, marks=slow),
@@ -110,3 +111,66 @@ def check(device, weights, dtype, vectors, rows, depth, is_turned=False, most_by
 )
 def test_weights_are_right_and_never_expanded(device, weights, dtype, vectors, rows, depth, is_turned):
     check(device, weights, dtype, vectors, rows, depth, is_turned)
+
+
+@exhaustive
+@pytest.mark.parametrize("is_turned", [False, True])
+def test_hopper_expands_a_panel_at_a_time(is_turned, monkeypatch):
+    monkeypatch.setattr(persistent, "_PANEL_BYTES", 256 * 576 * 2)
+    check(HOPPER, by_table, torch.bfloat16, 136, 576, 576, is_turned, most_bytes=2 * 576 * 576)
+
+
+def planned(capabilities, vectors, rows=4096, depth=4096):
+    size, meta = rows * depth, offline.meta
+    parts = [meta(size // 2, dtype=torch.uint8), meta(16), meta(size // 64, dtype=torch.uint8), meta(256)]
+    x = meta(vectors, depth, dtype=torch.bfloat16)
+    return offline.calls(capabilities, operator, x, [*parts, meta(size // (64 * 256))], 0, rows, depth, False)
+
+
+@pytest.mark.parametrize("vectors", [1, 16, 100])
+def test_a_gpu_takes_one_kernel_for_layers_of_any_size(vectors):
+    capabilities = offline.nvidia((8, 6))
+    first, second = (planned(capabilities, vectors, *shape) for shape in [(14336, 4096), (28672, 8192)])
+    assert first[0].name == "matmul_kernel" and first[0].key == second[0].key
+    assert len(second) == 1
+
+
+def test_prologues_print_as_slang():
+    (call,) = planned(offline.GENERIC, 1)
+    assert "groupshared" in call.source(offline.GENERIC, Slang)
+
+
+@slow
+def test_weights_that_change_before_their_product_are_taken_as_they_were():
+    weights, x = random_bytes(264, 256), torch.randn(1, 256)
+    on_device, given = weights.to(NATIVE), x.to(NATIVE)
+    expanded = on_device.float()
+    on_device.zero_()
+    result = given @ expanded.T
+    del expanded
+    assert_close_sums(result.cpu(), (x.double() @ weights.double().T).float())
+    assert not on_device.cpu().any()
+
+
+@slow
+def test_an_index_beyond_its_table_is_still_reported():
+    codes, table = random_bytes(264, 256).to(NATIVE), torch.randn(200).to(NATIVE)
+    with pytest.raises(IndexError):
+        (torch.randn(1, 256).to(NATIVE) @ table[codes.long()].T).cpu()
+
+
+@exhaustive
+def test_compiled_training_keeps_the_packed_weights():
+    rows, depth, parts = 512, 512, parts_of(by_table, 512, 512)
+    x, upstream = torch.randn(2, 12, depth)
+
+    def layer(x, parts):
+        return (x @ by_table(rows, depth, *parts).T).tanh()
+
+    def gradient(function, x, upstream, parts):
+        return torch.autograd.grad(function(x, parts), x, upstream)[0]
+
+    given = (x / 100).to(NATIVE).requires_grad_(), upstream.to(NATIVE), [each.to(NATIVE) for each in parts]
+    found, peak = with_peak(NATIVE, gradient, torch.compile(layer, backend="anygpu"), *given)
+    assert_close_sums(found, gradient(layer, (x / 100).requires_grad_(), upstream, parts))
+    assert peak < rows * depth

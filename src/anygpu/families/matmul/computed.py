@@ -8,7 +8,7 @@ from anygpu.compiler import loop_settings
 from anygpu.compiler.expressions import Apply, Cast, Load
 from anygpu.compiler.graph import Graph
 from anygpu.compiler.index import Var, ceil_div, index_of, volume
-from anygpu.compiler.prologue import LEAST_ELEMENTS, as_if_stored, prologue_of, recipe_of
+from anygpu.compiler.prologue import LEAST_ELEMENTS, as_if_stored, may_be_packed, prologue_of, recipe_of
 from anygpu.compiler.steps import Handwritten
 from anygpu.families.matmul.operands import Axes, Operand
 from anygpu.families.matmul.packing import Factor
@@ -38,13 +38,18 @@ def found_in(a: Factor, b: Factor, axes: Axes) -> Computed | None:
     graph = a.node.graph
     if a.bounded or b.bounded or max(map(len, axes)) > 1 or not graph.computes_operands:
         return None
-    if COMPUTED_OPERANDS in graph.capabilities.turned_off:
+    if a.node.dtype.computed_as is not float32 or COMPUTED_OPERANDS in graph.capabilities.turned_off:
         return None
     batch, rows, columns, depth = (group[0] if group else Var(1) for group in axes)
-    for factor, lines in sorted([(b, columns), (a, rows)], key=lambda side: -side[1].extent):
-        if 1 in (lines.extent, depth.extent) or volume((lines, depth)) < LEAST_ELEMENTS:
-            continue
-        graph.shared[TAKES_PROLOGUE] = True
+
+    def is_large(lines: Var) -> bool:
+        return volume((lines, depth)) >= LEAST_ELEMENTS and 1 not in (lines.extent, depth.extent)
+
+    if not (is_large(columns) or is_large(rows)):
+        return None
+    graph.shared[TAKES_PROLOGUE] = True
+    sides = [(factor, lines) for factor, lines in ((b, columns), (a, rows)) if may_be_packed(factor.node) and is_large(lines)]
+    for factor, lines in sorted(sides, key=lambda side: -side[1].extent):
         if found := recipe_of(factor.node, factor.index, batch, lines, depth):
             recipe, fast = found
             place = as_if_stored(factor.node.dtype, batch, lines if fast is depth else depth, fast)

@@ -5,9 +5,7 @@ The vectors come as float32, with their elements in the order of the prologue's 
 
 from __future__ import annotations
 
-import functools
 import itertools
-import operator
 from typing import NamedTuple
 
 from anygpu.families.matmul.matvec import Lines
@@ -23,23 +21,27 @@ class Pass(NamedTuple):
     lines: int
     vectors: int
     run: int
-    chains: int
+
+    @classmethod
+    def of(cls, vectors: int, prologue: Prologue) -> Pass:
+        """Lines share the loads of the vectors, as far as sixteen registers allow."""
+        lines, height, run = (2, 1, 128) if vectors == 1 else (2, 2, 64) if vectors == 2 else (1, 4, 64)
+        return cls(lines, height, max(min(run, prologue.period), prologue.width * prologue.lane_step))
 
 
-def _add_run(readings: list[Reading], vectors: list[Pointer], totals: list[list[Variable]], chains: int) -> None:
+def _add_run(readings: list[Reading], vectors: list[Pointer], totals: list[list[Variable]]) -> None:
     """A scale that several registers share multiplies only their sum."""
     width, registers = totals[0][0].width, zip(*(reading.factored() for reading in readings), strict=True)
     for scales, block in itertools.groupby(enumerate(registers), lambda each: [scale for _, scale in each[1]]):
-        sums: list[list[dict[int, Value]]] = [[{} for _ in readings] for _ in vectors]
+        sums: dict[Variable, Value] = {}
         for number, of_lines in block:
-            for vector, row in zip(vectors, sums, strict=True):
-                factors, chain = vector.load(number * width, width), number % chains
-                for (entries, _), own in zip(of_lines, row, strict=True):
-                    own[chain] = multiply_add(entries, factors, own[chain]) if chain in own else entries * factors
-        for row, parts in zip(totals, sums, strict=True):
-            for total, own, scale in zip(row, parts, scales, strict=True):
-                part = functools.reduce(operator.add, own.values())
-                total.set(total.get() + part if scale is None else multiply_add(part, scale, total.get()))
+            for vector, row in zip(vectors, totals, strict=True):
+                factors = vector.load(number * width, width)
+                for (entries, _), total in zip(of_lines, row, strict=True):
+                    sums[total] = multiply_add(entries, factors, sums[total]) if total in sums else entries * factors
+        for row in totals:
+            for total, scale in zip(row, scales, strict=True):
+                total.set(total.get() + sums[total] if scale is None else multiply_add(sums[total], scale, total.get()))
 
 
 def dot_computed_lines(
@@ -57,7 +59,7 @@ def dot_computed_lines(
             totals = [[Variable(zero, "total") for _ in lines] for _ in numbers]
             for at in loop(0, length, each.run, unroll=1):
                 readings = [prologue.reading(Place(0, one, at), each.run, tables) for one in lines]
-                _add_run(readings, [vectors.line(number) + at for number in numbers], totals, each.chains)
+                _add_run(readings, [vectors.line(number) + at for number in numbers], totals)
             for number, row in zip(numbers, totals, strict=True):
                 for one, total in zip(lines, row, strict=True):
                     sums.line(number)[one] = fold_lanes(total.get(), Value.__add__)

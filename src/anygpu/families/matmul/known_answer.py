@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable
 from dataclasses import replace
 from typing import cast
 
 import numpy as np
 
-from anygpu.compiler.expressions import Expr, Load
+from anygpu.compiler.combines import multiply, shift_right
+from anygpu.compiler.expressions import Checked, Expr, Load
 from anygpu.compiler.graph import Graph, Node
-from anygpu.compiler.index import Var, index_of, variables
+from anygpu.compiler.index import Affine, Index, Var, index_of, variables
 from anygpu.compiler.steps import Store
 from anygpu.families.matmul.build import Choice, add_product, store
 from anygpu.families.matmul.convolution import Convolution
@@ -21,7 +23,7 @@ from anygpu.families.matmul.packing import Factor, split
 from anygpu.families.matmul.schedules.gpu import GpuSchedule
 from anygpu.families.matmul.settings import choice
 from anygpu.families.trial import ROUNDING, Trial, compare, decode, encode
-from anygpu.lang.dtypes import DType, float32, float32_pieces, tfloat32
+from anygpu.lang.dtypes import DType, float32, float32_pieces, tfloat32, uint8
 from anygpu.runtime import findings
 from anygpu.runtime.device import Device
 from anygpu.runtime.examiner import Fault
@@ -67,6 +69,32 @@ def thin_products(device: Device, dtype: DType, shape: Shape) -> float:
     ways = (_operand(trial, b, dtype, way) for way in (False, True))
     results = [_multiply(trial.given(a, dtype), each, trial.blank(*shape[:3], dtype=dtype)) for each in ways]
     return compare(trial.run(*results), [a @ b.swapaxes(1, 2)] * 2, dtype)
+
+
+def computed_products(device: Device, dtype: DType, vectors: int, is_turned: bool) -> float:
+    """By four-bit codes that select from a table, with a scale for each 64."""
+    trial, side = Trial(device), 320
+    graph, shape = trial.graph, (side * side // 64, 32)
+    packed, table, scales = trial.random.integers(256, size=shape), trial.normal(16), trial.normal(shape[0], 1)
+    pairs, entries, codes = (
+        trial.given(packed.astype(np.uint8), uint8),
+        trial.given(table),
+        graph.empty((*shape, 2), uint8),
+    )
+    for place, (function, number) in enumerate([(shift_right, 4), (operator.and_, 15)]):
+        half = graph.placed(graph.place(codes).storage, shape, (64, 2), place)
+        graph.write(half, graph.map(function, uint8, pairs, graph.constant(number, uint8)), overwrites=False)
+    codes = graph.view(codes, (shape[0], 64), (64, 1), 0)
+
+    def entry(index: Index) -> Expr:
+        return entries.at([Affine.of(Checked(codes.at(index), 16, wraps=False))])
+
+    weights = graph.map(multiply, float32, Node(graph, codes.shape, float32, entry, [codes]), trial.given(scales))
+    weights, x = graph.cast(weights, dtype), trial.normal(1, vectors, side, dtype=dtype)
+    exact = (table[np.stack([packed >> 4, packed & 15], -1)].reshape(-1, 64) * scales).reshape(side, side)
+    matrix = graph.view(weights, (1, side, side), (0, 1, side) if is_turned else (0, side, 1), 0)
+    result = _multiply(trial.given(x, dtype), matrix, trial.blank(1, vectors, side, dtype=dtype))
+    return compare(trial.run(result), [x @ (exact if is_turned else exact.T)], dtype)
 
 
 def convolutions(device: Device, dtype: DType, channels: int) -> float:

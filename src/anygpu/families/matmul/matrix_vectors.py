@@ -84,10 +84,6 @@ def try_matrix_vectors(left: Factor, right: Factor, axes: Axes, finish: Callable
     return True
 
 
-def _pass_for(vectors: int, period: int) -> Pass:
-    return Pass(1, vectors if vectors <= 2 else 4, period, 2)
-
-
 def try_computed_vectors(matrix: Operand, vectors: Factor, axes: Axes, finish: Callable[[Expr], Store]) -> bool:
     """The same for a computed matrix whose neighbours lie along the depth. The axes' rows are the vectors."""
     graph, recipe = vectors.node.graph, matrix.recipe
@@ -111,7 +107,7 @@ def try_computed_vectors(matrix: Operand, vectors: Factor, axes: Axes, finish: C
     wanted = min(_GROUPS_PER_CORE * graph.capabilities.compute_units, volume((depth, output)) * 2 // _LEAST_ELEMENTS)
     share = ceil_div(output.extent, wanted)
     sizes = (Parameter(each, index) for each in (output.extent, length, share))
-    arguments = prologue, *sizes, lines_of(ordered, length), lines_of(sums, output.extent), _pass_for(count, prologue.period)
+    arguments = prologue, *sizes, lines_of(ordered, length), lines_of(sums, output.extent), Pass.of(count, prologue)
     call = KernelCall(dot_computed_lines, arguments, ceil_div(output.extent, share), 1)
     graph.add(Handwritten(call, (sums,), 2 * volume((vector, output, depth))))
     graph.reduce_over(SUM, Load(sums, row_major((vector, output))), (*axes.rows, output), [], finish)

@@ -12,6 +12,8 @@ from anygpu.families.family import Answers, Family
 from anygpu.families.matmul import known_answer, matvec, splitting
 from anygpu.families.matmul.build import Choice
 from anygpu.families.matmul.compensated import TwoPieces, Way, compensated_matmul
+from anygpu.families.matmul.computed import expand_panel
+from anygpu.families.matmul.computed_vectors import dot_computed_lines
 from anygpu.families.matmul.kernel import Shape, matmul
 from anygpu.families.matmul.persistent import persistent_matmul
 from anygpu.families.matmul.schedules.few_vectors import FewVectorsSchedule
@@ -34,7 +36,9 @@ from anygpu.runtime.errors import OutOfDeviceMemory
 from anygpu.runtime.examiner import Fault
 from anygpu.runtime.findings import (
     BFLOAT16_DOTS,
+    BYTE_PERMUTES,
     COMPENSATION,
+    COMPUTED_OPERANDS,
     LARGE_LOCAL_MEMORY,
     NARROW_BLOCKS,
     THIN_PRODUCTS,
@@ -47,6 +51,7 @@ _MOVING_DATA = frozenset({"cp.async", "ldmatrix"})
 _PIECES = {"packing in pieces": KnownAnswer(known_answer.pieces, (COMPENSATION,))}
 #: Without these, products still run on the same instructions. Other proofs must not fail with them.
 _SPARE_PATHS = frozenset({TENSOR_COPIES, LARGE_LOCAL_MEMORY})
+_ROWS_FOR_TILES, _ROWS_FOR_PANELS = 40, 136
 _known_product = functools.cache(known_answer.KnownProduct)
 
 
@@ -176,6 +181,28 @@ def _small_matrices(capabilities: Capabilities) -> dict[str, KnownAnswer]:
     return _thin("products of small matrices", float32, shape, capabilities)
 
 
+def _computed(
+    capabilities: Capabilities, dtype: DType, vectors: int, *, is_turned: bool = False
+) -> dict[str, KnownAnswer]:
+    name = f"{dtype} products of {vectors} row{'s' * (vectors > 1)} by {'turned ' * is_turned}packed weights"
+    check = partial(known_answer.computed_products, dtype=dtype, vectors=vectors, is_turned=is_turned)
+    paths = (*[BYTE_PERMUTES] * capabilities.byte_permutes, COMPUTED_OPERANDS, *fast_paths(capabilities, dtype))
+    return {name: KnownAnswer(check, paths)}
+
+
+def _computed_like(capabilities: Capabilities, call: KernelCall) -> Answers:
+    """Empty unless the kernel has a prologue. The number of rows chooses the schedule."""
+    if call.function is dot_computed_lines:
+        return _computed(capabilities, float32, 1)
+    if call.function is expand_panel:
+        return _computed(capabilities, call.arguments[1].dtype, _ROWS_FOR_PANELS)
+    for view in (each for each in call.arguments if isinstance(each, View) and each.prologue):
+        schedule = call.arguments[0]
+        vectors = min(schedule.vectors, 7) if isinstance(schedule, FewVectorsSchedule) else _ROWS_FOR_TILES
+        return _computed(capabilities, view.pointer.dtype, vectors, is_turned=not view.depth_is_fast)
+    return {}
+
+
 def _known_answers(capabilities: Capabilities) -> dict[str, KnownAnswer]:
     answers = _proofs(capabilities) | (_PIECES if capabilities.compensates else {})
     if capabilities.is_real_gpu and narrow_unit(float16, capabilities):
@@ -192,11 +219,14 @@ def _known_answers(capabilities: Capabilities) -> dict[str, KnownAnswer]:
             answers[f"{dtype} convolutions"] = KnownAnswer(check, paths)
             answers |= _few_rows(dtype, capabilities) if capabilities.parallel_groups else {}
     answers |= _small_matrices(capabilities) if capabilities.parallel_groups else {}
+    answers |= _computed(capabilities, float32, 1) | _computed(capabilities, bfloat16, _ROWS_FOR_TILES)
     return answers | _matrix_vector(capabilities)
 
 
 def _first_use(capabilities: Capabilities, call: KernelCall) -> Answers:
     """The answer that is most like the call. It is smaller than the doctor's, since a first step waits for it."""
+    if answers := _computed_like(capabilities, call):
+        return answers
     if call.function in (matvec.dot_lines, matvec.sum_lines):
         return _matrix_vector(capabilities)
     if call.function in (splitting.measure_chunks, splitting.split_strips):
