@@ -33,7 +33,7 @@ def _weights(n: int, k: int) -> tuple[list[torch.Tensor], torch.Tensor]:
     return [packed, outer, table, codes, scale_table, offset], (pairs.view(-1, _BLOCK) * scales[:, None]).view(n, k)
 
 
-def _row(rows: int, n: int, k: int, *, is_packed: bool, is_backward: bool = False) -> Row:
+def row(rows: int, n: int, k: int, *, is_packed: bool, is_backward: bool = False) -> Row:
     def prepare(device: torch.device) -> Case:
         (parts, matrix), given = _weights(n, k), normal(rows, n if is_backward else k, dtype=torch.bfloat16)
         x, matrix = given.to(device), matrix if is_backward else matrix.T
@@ -60,4 +60,4 @@ def rows(large: bool) -> Iterator[Row]:
     cases += [(count, *layer, False) for count in ((128, 512, 4096) if large else (128, 512))]
     for count, n, k, is_backward in (*cases, (4096 if large else 512, *layer, True)):
         for is_packed in (False, True):
-            yield _row(count, n, k, is_packed=is_packed, is_backward=is_backward)
+            yield row(count, n, k, is_packed=is_packed, is_backward=is_backward)

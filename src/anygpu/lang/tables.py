@@ -61,7 +61,7 @@ class _Stored(NamedTuple):
 
 
 class _ByBytes(NamedTuple):
-    """For PTX, whose `prmt` takes a code's offset out of its word in one instruction. Shifting and masking take three."""
+    """For PTX, whose `prmt` takes a code's offset out of its word in one instruction, where C takes three."""
 
     stored: _Stored
 

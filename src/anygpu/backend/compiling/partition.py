@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import fx
 
-from anygpu.backend.compiling import draws, nodes
+from anygpu.backend.compiling import draws, nodes, packed_weights
 from anygpu.backend.library import aten
 from anygpu.backend.private import compilation
 
@@ -48,6 +48,7 @@ def partition(
     joint: fx.GraphModule, inputs: Any, *, num_fwd_outputs: int, **options: Any
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
     _mark_what_may_change(joint.graph, num_fwd_outputs)
+    packed_weights.mark_for_recomputing(joint.graph)
     draws.hide(joint.graph)
     forward, backward = compilation.min_cut(joint, inputs, num_fwd_outputs=num_fwd_outputs, **options)
     draws.reveal(forward.graph, backward.graph, num_fwd_outputs)

@@ -48,7 +48,9 @@ def found_in(a: Factor, b: Factor, axes: Axes) -> Computed | None:
     if not (is_large(columns) or is_large(rows)):
         return None
     graph.shared[TAKES_PROLOGUE] = True
-    sides = [(factor, lines) for factor, lines in ((b, columns), (a, rows)) if may_be_packed(factor.node) and is_large(lines)]
+    sides = [
+        (factor, lines) for factor, lines in ((b, columns), (a, rows)) if may_be_packed(factor.node) and is_large(lines)
+    ]
     for factor, lines in sorted(sides, key=lambda side: -side[1].extent):
         if found := recipe_of(factor.node, factor.index, batch, lines, depth):
             recipe, fast = found
