@@ -110,6 +110,21 @@ def test_no_dependent_commands_lack_a_barrier(description, stretches):
             assert not (overlap(written, later_read) or overlap(written, later_written) or overlap(read, later_written))
 
 
+def test_a_launch_that_waited_while_its_block_was_cut_precedes_the_parts_users(description, stretches):
+    device = Device(description)
+    source, other, whole = (device.allocator.allocate(size) for size in (4, 4, 1 << 20))
+    calls = bound(device, [(0, 1)], [0, 1])
+    device.synchronize()
+    stretches[:] = [0]
+    device.launch(
+        calls.launches, [*calls.constants, source.buffer, source.offset, whole.buffer, whole.offset], brief=True
+    )
+    device.allocator.release(whole)
+    _, part = (device.allocator.allocate(1 << 18) for _ in range(2))
+    calls.run([other.buffer, other.offset, part.buffer, part.offset])
+    assert stretches[:2] == [1, 1]
+
+
 def test_temporaries_in_one_block_wait_only_where_they_overlap(vulkan, stretches):
     block, calls = vulkan.allocator.allocate(1024), bound(vulkan, ["ab", "cd", "ae"], "abcde")
     extents = [range(256 * at, 256 * at + 256) for at in (0, 1, 2, 3, 3)]

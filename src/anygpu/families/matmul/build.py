@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from anygpu.compiler.combines import SUM
@@ -131,6 +132,9 @@ def _turned_for_packing(problem: _Problem) -> _Problem:
 
 def _add_direct(problem: _Problem, a: Operand, b: Operand, dtype: DType, choice: Choice | None = None) -> None:
     capabilities, axes, sums = problem.serving(a, b), problem.ordered(a, b), Sums(dtype.computed_as)
+    if a.recipe or b.recipe:
+        # Only the schedules that stage their operands can compute them.
+        capabilities = replace(capabilities, in_software=False)
     schedule, blocks = choice or matmul_settings.choose(problem.shape, dtype, capabilities)
     if_fused = None if choice else matmul_settings.if_fused(schedule, problem.shape, dtype, capabilities)
     problem.add(axes, blocks, lambda finish: [Attempt(schedule, a, b, finish(sums), if_fused=if_fused)])

@@ -49,6 +49,7 @@ class Broadcast:
 
     def stream(self, a: View, b: View, block: OutputBlock) -> Iterator[tuple[Value, Sequence[Terms]]]:
         """Lines beyond an operand's end repeat its last."""
+        assert not (a.prologue or b.prologue)
 
         def start(view: View, span: Span, line: Value | int) -> Position:
             return moved(view.origin, view.outer.offset(minimum(span.start + line, span.stop - 1)))

@@ -42,7 +42,7 @@ def tuned(shape: Shape, dtype: DType, capabilities: Capabilities) -> ProductSche
 
 
 def default(shape: Shape, dtype: DType, capabilities: Capabilities) -> tuple[ProductSchedule, BlockSizes]:
-    if capabilities.in_software:
+    if capabilities.in_software and not capabilities.instructions:
         return Broadcast(), blocks_for(Broadcast(), shape, capabilities)
     if capabilities.parallel_groups:
         if found := best_persistent(persistent.schedules(dtype, capabilities), shape, capabilities):
