@@ -307,7 +307,8 @@ def _cooperative(atom: Atom, dtype: DType, sizes: Sizes, capabilities: Capabilit
         summed = max(head_sizes) if role == "forward" else sum(head_sizes)
         rows = max(min(1 << max(spare // 2 // summed, 1).bit_length() - 1, lanes), height)
         warps = min(max(64 // rows, 4), capabilities.group_size // lanes)
-        shape = _Shape(warps, rows // height, *[32 if 2 * rows * summed <= spare else 16] * 2, 2, True)
+        chunk = 32 if 2 * rows * summed <= spare else 16
+        shape = _Shape(warps, rows // height, chunk, chunk, 2, True)
         full = CooperativeSchedule(*common, *tiny if capabilities.identity.profile else shape, by_key=role == "by_key")
         small = replace(full, chunk=16, stage_rows=16, stages=1)
         return [full, replace(full, stages=1), small, replace(small, warps=min(2, warps))]

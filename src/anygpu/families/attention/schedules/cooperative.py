@@ -113,7 +113,8 @@ class _Block(WarpBlock):
 
     def _to_cells(self, sums: _Sums) -> dict[tuple[int, int], Value]:
         """This lane's elements, by their offsets."""
-        (team, mine), cells = self._lines(float32), {}
+        team, mine = self._lines(float32)
+        cells: dict[tuple[int, int], Value] = {}
         for strip in self._strips(sums.size, float32):
             for top, edge in itertools.product(self._tops, strip[:: self._breadth]):
                 sums.fragments[top, edge].store(team.at(top, edge - strip.start))
