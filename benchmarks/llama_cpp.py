@@ -55,7 +55,7 @@ def _write_model(path: Path, kind: gguf.GGMLQuantizationType) -> None:
 def _llama_seconds(program: str, kind: str) -> float:
     with tempfile.TemporaryDirectory() as folder:
         _write_model(path := Path(folder, "model.gguf"), gguf.GGMLQuantizationType[kind])
-        options = "-m", path, "-p", 0, "-n", _TOKENS, "-r", 3, "-t", os.cpu_count(), "-o", "json"
+        options = "-m", path, "-p", 0, "-n", _TOKENS, "-r", 3, "-t", len(os.sched_getaffinity(0)), "-o", "json"
         (result,) = json.loads(subprocess.run([program, *map(str, options)], capture_output=True, check=True).stdout)
     return 1 / max(result["samples_ts"])
 

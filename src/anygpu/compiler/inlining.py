@@ -185,16 +185,15 @@ class Inliner:
                 break
         else:
             raise Opaque
-        result = None
+        choices: list[Expr] = []
         for loop in pieces:
             names, conditions = self._turn_of(loop, address, is_certain=len(pieces) == 1)
             value = self.value(cast(loop.store.value, loop.store.storage.dtype), names, self._times[loop])
-            for form, count in conditions if result else ():
-                largest = max(self._largest.get(each, math.inf) for each in (value, result))
-                value = self._once(Piece, form, count, value, result, largest=largest if largest < math.inf else None)
-            result = value
-        assert result is not None
-        return result
+            for (form, count), other in itertools.product(conditions, choices[-1:]):
+                largest = max(self._largest.get(each, math.inf) for each in (value, other))
+                value = self._once(Piece, form, count, value, other, largest=largest if largest < math.inf else None)
+            choices.append(value)
+        return choices[-1]
 
     def _turn_of(self, loop: Loop, address: Affine, *, is_certain: bool) -> tuple[Names, list[tuple[Affine, int]]]:
         """The loop's variables where it stores at `address`, and the conditions of a `Piece` under which it does."""

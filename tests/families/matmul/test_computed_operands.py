@@ -174,3 +174,30 @@ def test_compiled_training_keeps_the_packed_weights():
     found, peak = with_peak(NATIVE, gradient, torch.compile(layer, backend="anygpu"), *given)
     assert_close_sums(found, gradient(layer, (x / 100).requires_grad_(), upstream, parts))
     assert peak < rows * depth
+
+
+#: Each takes two rows, bytes of 2 x 272 x 320, and a scale for each of their lines.
+ARRANGEMENTS = {
+    "reversed": lambda x, q, s: x[:, :300] @ (q[0].flip(0, 1)[3:, 5:305] * s[0, 3:]).T,
+    "joined unevenly": lambda x, q, s: x @ torch.cat([q[0, :, :96] >> 1, q[1, :, 1:225] & 7], 1).view(torch.int8).float().T,
+    "on the left": lambda x, q, s: (q[1].view(torch.int8) * s[1]) @ x.T,
+    "in a batch": lambda x, q, s: x.expand(2, 2, 320) @ (q * s).mT,
+    "stacked by rows": lambda x, q, s: x @ torch.stack([q[0] & 15, q[0] >> 4], 1).view(544, 320).float().T,
+    "transposed twice": lambda x, q, s: x @ (q[0].reshape(320, 272).T * s[0]).contiguous().view(320, 272),
+    "float8": lambda x, q, s: x @ ((q[0] & 0xF7).view(torch.float8_e4m3fn).float() * s[0]).T,
+}  # fmt: skip
+
+
+@fused
+def arranged_product(x: Tensor, codes: Tensor, scales: Tensor, name: str) -> Tensor:
+    return ARRANGEMENTS[name](x, codes, scales)
+
+
+@exhaustive
+@pytest.mark.parametrize("device", [NATIVE, MINIMAL])
+@pytest.mark.parametrize("name", ARRANGEMENTS)
+def test_weights_in_any_arrangement(device, name):
+    given = torch.randn(2, 320), random_bytes(2, 272, 320), torch.randn(2, 272, 1)
+    found, peak = with_peak(device, arranged_product, *(each.to(device) for each in given), name)
+    assert_close_sums(found, ARRANGEMENTS[name](*given))
+    assert peak < 2 * 272 * 320
