@@ -179,7 +179,7 @@ def test_compiled_training_keeps_the_packed_weights():
 #: Each takes two rows, bytes of 2 x 272 x 320, and a scale for each of their lines.
 ARRANGEMENTS = {
     "reversed": lambda x, q, s: x[:, :300] @ (q[0].flip(0, 1)[3:, 5:305] * s[0, 3:]).T,
-    "joined unevenly": lambda x, q, s: x @ torch.cat([q[0, :, :96] >> 1, q[1, :, 1:225] & 7], 1).view(torch.int8).float().T,
+    "uneven": lambda x, q, s: x @ torch.cat([q[0, :, :96] >> 1, q[1, :, 1:225] & 7], 1).view(torch.int8).float().T,
     "on the left": lambda x, q, s: (q[1].view(torch.int8) * s[1]) @ x.T,
     "in a batch": lambda x, q, s: x.expand(2, 2, 320) @ (q * s).mT,
     "stacked by rows": lambda x, q, s: x @ torch.stack([q[0] & 15, q[0] >> 4], 1).view(544, 320).float().T,
