@@ -1,6 +1,7 @@
 """Layers with weights in nf4, with double quantisation, beside the same layers in bfloat16. Named rows x n x k.
 
-PyTorch has no such operator, so a peer multiplies by the weights in bfloat16 in both rows.
+PyTorch has no such operator, so a peer multiplies by the expanded weights in both rows. Its CPU takes float32,
+since some of its products in bfloat16 are hundreds of times slower.
 """
 
 from __future__ import annotations
@@ -46,7 +47,8 @@ def row(rows: int, n: int, k: int, *, is_packed: bool, is_backward: bool = False
             else:
                 run = functools.partial(four_bits._linear_4bit, x, packed, [n, k], outer, _BLOCK, table, None, *nested)
         else:
-            run = functools.partial(torch.mm, x, matrix.bfloat16().to(device))
+            dtype = torch.float32 if device.type == "cpu" else x.dtype
+            run = functools.partial(torch.mm, x.to(dtype), matrix.to(dtype).to(device))
         return Case(run, functools.partial(product_error, given, matrix))
 
     name = f"{'nf4' if is_packed else 'bfloat16'} {rows}x{n}x{k}{' backward' * is_backward}"
