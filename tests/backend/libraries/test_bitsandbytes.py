@@ -85,6 +85,16 @@ def test_a_four_bit_layer_and_its_gradient(bnb, kind, is_double, rows, depth, dt
         assert_near(actual, expected, 1e-5 if dtype == torch.float32 else 1e-2)
 
 
+@rare
+def test_a_four_bit_layer_compiles_whole(bnb):
+    layer = bnb.nn.Linear4bit(128, 40, compute_dtype=torch.float32, quant_type="nf4").requires_grad_(False).to(NATIVE)
+    x = torch.randn(9, 128)
+    compiled = torch.compile(lambda x: layer(x).relu(), fullgraph=True)
+    torch.testing.assert_close(
+        *(output_and_gradient(each, x, NATIVE) for each in (compiled, lambda x: layer(x).relu()))
+    )
+
+
 @pytest.mark.parametrize("rows", [1, pytest.param(24, marks=rare)])
 def test_neither_pass_expands_a_large_layer(bnb, rows):
     layer = bnb.nn.Linear4bit(1024, 1024, bias=False, compute_dtype=torch.bfloat16, quant_type="nf4").to(NATIVE)
