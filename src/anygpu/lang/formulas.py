@@ -71,6 +71,8 @@ class Formula:
         return format(self.fixed(), specification)
 
     def __getattr__(self, name: str) -> Any:
+        # Asking for what no number has, such as a dtype, must not tie the recording to this value.
+        getattr(self.__class__, name)
         return getattr(self.fixed(), name)
 
 
