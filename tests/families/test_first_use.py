@@ -113,6 +113,7 @@ USES = {
     "scatter": lambda x: functional.embedding(torch.arange(99).to(x.device) % 16, x),
     "sampling": lambda x: functional.interpolate(x[None, None], scale_factor=1.5, mode="bilinear"),
     "ctc": aligns,
+    "vision": lambda x: pytest.importorskip("torchvision").ops.nms(x[:, :4].detach(), x[:, 4].detach(), 0.1),
 }
 
 

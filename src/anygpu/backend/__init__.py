@@ -10,7 +10,7 @@ import torch
 from anygpu.backend import eager, fallback, half_totals, operators, variants, whole
 from anygpu.backend.compiling import entry
 from anygpu.backend.device import module, structure, transfer  # noqa: F401
-from anygpu.backend.libraries import bitsandbytes, checkpoints, hugging_face, torchao  # noqa: F401
+from anygpu.backend.libraries import bitsandbytes, checkpoints, hugging_face, torchao, torchvision  # noqa: F401
 from anygpu.backend.library import KERNELS, KEY, NAME, library
 from anygpu.backend.operators import autocast, table
 from anygpu.backend.patches import corrections, factories, hooks, registry  # noqa: F401
@@ -41,6 +41,7 @@ def register() -> None:
         views.share_cpu_kernel(view, KEY)
     autocast.register()
     bitsandbytes.register()
+    torchvision.register()
     compilation.offer_backend(NAME, f"{entry.__name__}:backend")
     if torch.distributed.is_available():
         importlib.import_module("anygpu.backend.distributed").register()

@@ -13,6 +13,7 @@ from anygpu.families.scan.record import SCAN
 from anygpu.families.scatter.record import SCATTER
 from anygpu.families.sort.record import SORT
 from anygpu.families.sparse.record import SPARSE
+from anygpu.families.vision.record import VISION
 
 FAMILIES = (
     GENERATED_LOOPS,
@@ -28,4 +29,5 @@ FAMILIES = (
     SCATTER,
     SAMPLING,
     CTC,
+    VISION,
 )

@@ -15,7 +15,7 @@ from anygpu.backend.patches.registry import FIRST_USE, wrap
 from anygpu.backend.private import dispatcher
 from anygpu.backend.private.dispatcher import Operator
 
-_KEY = "AutocastPrivateUse1"
+AUTOCAST_KEY = "AutocastPrivateUse1"
 
 LOWER_PRECISION = """_convolution _convolution.deprecated _scaled_dot_product_flash_attention _thnn_fused_gru_cell
     _thnn_fused_lstm_cell addbmm addmm addmv addr baddbmm bmm chain_matmul conv1d conv2d conv3d conv_tbc
@@ -88,7 +88,7 @@ def _cast(value: Any, dtype: torch.dtype) -> Any:
     return [_cast(entry, dtype) for entry in value] if isinstance(value, (list, tuple)) else value
 
 
-def _in_dtype(dtype: torch.dtype, op: Operator, /, *args: Any, **kwargs: Any) -> Any:
+def in_dtype(dtype: torch.dtype, op: Operator, /, *args: Any, **kwargs: Any) -> Any:
     with dispatcher.without_autocast():
         if kwargs:
             kwargs = {name: _cast(value, dtype) for name, value in kwargs.items()}
@@ -96,19 +96,19 @@ def _in_dtype(dtype: torch.dtype, op: Operator, /, *args: Any, **kwargs: Any) ->
 
 
 def _in_lower_precision(op: Operator, *args: Any, **kwargs: Any) -> Any:
-    return _in_dtype(torch.get_autocast_dtype(NAME), op, *args, **kwargs)
+    return in_dtype(torch.get_autocast_dtype(NAME), op, *args, **kwargs)
 
 
 def _whole_if_plain(server: whole.Server, op: Operator, keys: Any, *args: Any, **kwargs: Any) -> Any:
     dtype = torch.get_autocast_dtype(NAME)
     result = server(dtype, *args, **kwargs) if dispatcher.is_plain_call(keys) else None
-    return _in_dtype(dtype, op, *args, **kwargs) if result is None else result
+    return in_dtype(dtype, op, *args, **kwargs) if result is None else result
 
 
 def _in_widest(op: Operator, *args: Any, **kwargs: Any) -> Any:
     lower = torch.get_autocast_dtype(NAME)
     is_wider = any(_is_eligible(value) and value.dtype != lower for value in args)
-    return _in_dtype(torch.float32 if is_wider else lower, op, *args, **kwargs)
+    return in_dtype(torch.float32 if is_wider else lower, op, *args, **kwargs)
 
 
 @functools.cache
@@ -138,10 +138,10 @@ def _clear_casts(clear_theirs: Callable[[], None]) -> None:
 
 
 def register() -> None:
-    library("_").fallback(torch.library.fallthrough_kernel, _KEY)
+    library("_").fallback(torch.library.fallthrough_kernel, AUTOCAST_KEY)
     policies: dict[str, Callable[..., Any]] = {
         LOWER_PRECISION: _in_lower_precision,
-        FLOAT32: functools.partial(_in_dtype, torch.float32),
+        FLOAT32: functools.partial(in_dtype, torch.float32),
         FLOAT32_UNLESS_ASKED: _float32_unless_asked,
         WIDEST: _in_widest,
         "binary_cross_entropy": _refuse_binary_cross_entropy,
@@ -152,4 +152,4 @@ def register() -> None:
             op = getattr(getattr(aten, packet), overload or "default")
             server = whole.WITH_CASTS.get(op)
             kernel = functools.partial(_whole_if_plain, server, op) if server else functools.partial(policy, op)
-            library("aten").impl(op, kernel, _KEY, with_keyset=bool(server))
+            library("aten").impl(op, kernel, AUTOCAST_KEY, with_keyset=bool(server))

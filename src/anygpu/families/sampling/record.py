@@ -12,7 +12,7 @@ from anygpu.lang.kernel import KernelCall
 from anygpu.runtime.device import Device
 
 
-def _tents(places: np.ndarray, length: int) -> np.ndarray:
+def tents(places: np.ndarray, length: int) -> np.ndarray:
     """For each place, the weights of linear interpolation over `length` elements."""
     return np.maximum(0, 1 - np.abs(places[..., None] - np.arange(length)))
 
@@ -22,7 +22,7 @@ def _resampling(device: Device) -> float:
     trial = Trial(device)
     x, result = trial.normal(3, 13, 37), trial.blank(3, 31, 37)
     build.resample(trial.given(x), result, 1, "linear", 12 / 30, 0, transposed=False)
-    return compare(trial.run(result), [_tents(np.linspace(0, 12, 31), 13) @ x])
+    return compare(trial.run(result), [tents(np.linspace(0, 12, 31), 13) @ x])
 
 
 def _grid_sampling(device: Device) -> float:
@@ -30,7 +30,7 @@ def _grid_sampling(device: Device) -> float:
     trial = Trial(device)
     image, points, result = trial.normal(2, 3, 9, 11), trial.normal(2, 1, 67, 2), trial.blank(2, 3, 1, 67)
     build.sample(trial.given(image), trial.given(points), result, (0, 0, 1))
-    across, down = (_tents((points[..., axis] + 1) / 2 * (size - 1), size) for axis, size in enumerate((11, 9)))
+    across, down = (tents((points[..., axis] + 1) / 2 * (size - 1), size) for axis, size in enumerate((11, 9)))
     return compare(trial.run(result), [np.einsum("ncyx,nuvy,nuvx->ncuv", image, down, across)])
 
 
