@@ -27,7 +27,9 @@ def _suppression_row(count: int, threshold: float) -> Row:
     return Row(f"nms of {count} boxes at {threshold}", prepare, "ms")
 
 
-def _rows(name: str, function: Callable[..., Tensor], inputs: Callable[[], list[Tensor]], trained: int) -> Iterator[Row]:
+def _rows(
+    name: str, function: Callable[..., Tensor], inputs: Callable[[], list[Tensor]], trained: int
+) -> Iterator[Row]:
     """Forward, and then with the gradients of the first `trained` inputs."""
 
     def forward(device: torch.device) -> Case:

@@ -91,7 +91,9 @@ def test_other_dtypes_and_layouts(ops, device, dtype):
         return ops.roi_align(x, given, 2), ops.roi_pool(x, given, 2), ops.deform_conv2d(x, offsets, weight), kept
 
     inputs = x, offsets, torch.randn(3, 16, 1, 1).to(dtype)
-    for actual, exact in zip(results(run, inputs, device), results(run, inputs, "cpu", dtype=torch.float64), strict=True):
+    for actual, exact in zip(
+        results(run, inputs, device), results(run, inputs, "cpu", dtype=torch.float64), strict=True
+    ):
         bound = 8 * torch.finfo(dtype).eps * exact.abs().max().item() * exact.is_floating_point()
         torch.testing.assert_close(actual.to(exact.dtype), exact, rtol=0, atol=bound)
 
@@ -201,7 +203,8 @@ def test_autocast_computes_in_float32(ops, compiles):
 def test_either_order_of_imports(ops, imports):
     source = f"""
         import {imports}, torch
-        print(torchvision.ops.nms(torch.tensor([[0.0, 0, 1, 1]] * 2).to("anygpu"), torch.ones(2).to("anygpu"), 0.5).tolist())
+        boxes = torch.tensor([[0.0, 0, 1, 1]] * 2).to("anygpu")
+        print(torchvision.ops.nms(boxes, boxes[:, 0].contiguous(), 0.5).tolist())
     """
     done = run_python(source, ANYGPU_STRICT="1")
     assert done.stdout == "[0]\n", done.stderr

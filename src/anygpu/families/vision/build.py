@@ -105,7 +105,9 @@ def _deformation(images: Node, offsets: Node, masks: Node | None, columns: Node,
     paddings, then both dilations.
     """
     windows = [
-        _record(deformation.Window, images.shape[side], columns.shape[side], columns.shape[side + 2], *steps[side - 1 :: 2])
+        _record(
+            deformation.Window, images.shape[side], columns.shape[side], columns.shape[side + 2], *steps[side - 1 :: 2]
+        )
         for side in (1, 2)
     ]
     parts = _in_vectors(images), offsets, masks, *windows, images.shape[3], _channels(images)

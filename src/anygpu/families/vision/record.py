@@ -47,7 +47,11 @@ def _suppression(device: Device) -> float:
 def _deformation(device: Device) -> float:
     """Reads one moved tap at each pixel, and takes the gradient of its mask."""
     trial, steps = Trial(device), (1, 1, 0, 0, 1, 1)
-    image, offsets, upstream = trial.normal(1, 5, 7, 1, 16), trial.normal(1, 2, 5, 7), trial.normal(1, 5, 7, 1, 1, 1, 16)
+    image, offsets, upstream = (
+        trial.normal(1, 5, 7, 1, 16),
+        trial.normal(1, 2, 5, 7),
+        trial.normal(1, 5, 7, 1, 1, 1, 16),
+    )
     given, columns = (trial.given(image), trial.given(offsets), None, steps), trial.blank(*upstream.shape)
     results = [trial.blank(2, 5, 7), trial.blank(5, 7), trial.graph.empty((35, 4), int32), trial.blank(35, 4)]
     build.unfold(*given, columns)

@@ -83,7 +83,9 @@ def _forward(x: Tensor, boxes: Tensor, bins: list[int], pooling: Pooling) -> tup
         each[..., :channels].movedim(-1, 1).contiguous() for each in _pooled_boxes(images, boxes, bins, *pooling)
     )
     if pooling.by_position:
-        places = [torch.arange(x.size(1), dtype=torch.int32, device=x.device).view(shape[1:]).expand(shape).contiguous()]
+        places = [
+            torch.arange(x.size(1), dtype=torch.int32, device=x.device).view(shape[1:]).expand(shape).contiguous()
+        ]
     return output, places[0] if places else output
 
 
