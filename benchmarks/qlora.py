@@ -27,9 +27,10 @@ def _write_checkpoint(folder: Path, layers: int) -> int:
     config.save_pretrained(folder)
     with torch.device("meta"):
         shapes = {name: each.shape for name, each in transformers.LlamaForCausalLM(config).named_parameters()}
-    noise = (0.02 * torch.randn(max(each.numel() for each in shapes.values()))).bfloat16()
-    for name, shape in shapes.items():
-        tensor = noise[: shape.numel()].view(shape) if len(shape) == 2 else noise.new_ones(shape)
+    noise = (0.02 * torch.randn(max(each.numel() for each in shapes.values()) + 9973 * len(shapes))).bfloat16()
+    for number, (name, shape) in enumerate(shapes.items()):
+        # Drawing a billion numbers would take longer than the rest, so each matrix starts elsewhere in the same ones.
+        tensor = noise[9973 * number :][: shape.numel()].view(shape) if len(shape) == 2 else noise.new_ones(shape)
         safetensors.torch.save_file({name: tensor}, folder / f"{name}.safetensors")
     index = {"metadata": {}, "weight_map": {name: f"{name}.safetensors" for name in shapes}}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))

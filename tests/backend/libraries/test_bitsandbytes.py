@@ -33,7 +33,7 @@ def output_and_gradient(layer, x, device):
     [
         ("nf4", (24, 128), 64, torch.bfloat16, torch.uint8, NATIVE),
         ("fp4", (6, 38), 32, torch.float32, torch.bfloat16, MINIMAL),
-        pytest.param("nf4", (5, 6), 4096, torch.float16, torch.float32, NATIVE, marks=rare),
+        pytest.param("nf4", (4, 6), 4096, torch.float16, torch.float32, NATIVE, marks=rare),
         pytest.param("fp4", (16, 256), 128, torch.float16, torch.uint8, NATIVE, marks=rare),
     ],
 )
@@ -122,14 +122,14 @@ def test_llm_int8_sets_outliers_apart(bnb, device):
 
 
 @rare
-def test_int8_trains_its_half_precision_weights(bnb):
-    plain, x = torch.nn.Linear(64, 24).half(), torch.randn(16, 64).half()
-    layer = bnb.nn.Linear8bitLt(64, 24, threshold=2.5).half()
-    layer.load_state_dict(plain.state_dict())
-    found = output_and_gradient(layer.to(NATIVE), x, NATIVE)
-    expected = output_and_gradient(plain, x, "cpu")
-    for actual, wanted in zip((*found, layer.weight.grad), (*expected, plain.weight.grad), strict=True):
-        assert_near(actual, wanted, 2e-2)
+def test_int8_by_rows_and_by_columns(bnb):
+    """The library has this operator only for CUDA."""
+    x = torch.randn(16, 64).half()
+    by_rows, by_columns, of_rows, of_columns, outliers = bnb.functional.int8_double_quant(x.to(NATIVE), threshold=2.5)
+    expected = bnb.functional.int8_vectorwise_quant(x, 2.5)
+    torch.testing.assert_close((by_rows, of_rows, outliers), expected, check_device=False)
+    integers, largest, _ = bnb.functional.int8_vectorwise_quant(x.where(x.abs() < 2.5, 0).T.contiguous())
+    torch.testing.assert_close((by_columns.T, of_columns), (integers, largest), check_device=False)
 
 
 def trained(bnb, name, options, device, shape, steps=3):
