@@ -61,8 +61,9 @@ def test_a_model_is_quantised_as_it_loads_and_is_saved(folder, name, tmp_path):
     found = logits(model)
     model.save_pretrained(tmp_path)
     assert torch.equal(logits(load(tmp_path, DEVICE)), found)
-    # In int8, a last bit of an activation can round the other way.
-    torch.testing.assert_close(logits(load(tmp_path, "cpu")), found, rtol=0, atol=1e-4 if name == "nf4" else 2e-2)
+    errors = (logits(load(tmp_path, "cpu")) - found).abs().amax(-1)
+    # In int8, a last bit can round an activation the other way, which moves that token by a step of the grid.
+    assert errors.max() < 1e-4 if name == "nf4" else errors.median() < 1e-4 and errors.max() < 5e-2
     torch.testing.assert_close(logits(load(folder, "cpu", **FORMATS[name])), found, rtol=0, atol=5e-2)
 
 

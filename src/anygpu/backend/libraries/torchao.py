@@ -76,8 +76,8 @@ def _parts(weight: Any) -> list[Tensor] | None:
     if not numbers.numel() or numbers.size(0) % scales.size(0) or numbers.size(1) % scales.size(1):
         return None
     # torchao's own product takes whole rows of int8 for symmetric.
-    is_symmetric = zeros is None or (kind == "Int8Tensor" and scales.size(1) == 1)
-    return [numbers, scales] if is_symmetric else [numbers, scales, zeros]
+    is_symmetric = kind == "Int8Tensor" and scales.size(1) == 1
+    return [numbers, scales] if zeros is None or is_symmetric else [numbers, scales, zeros]
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:

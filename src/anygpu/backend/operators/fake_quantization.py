@@ -138,7 +138,7 @@ def _observe(
         moved = torch.where(running.isinf(), present, running + weight * (present - running))
         ends.append(stored(torch.where(observes, moved, running)))
         running.copy_(ends[-1])
-    for target, value in zip((scale, zero), _fitted(ends[0], ends[1], *grid, is_symmetric), strict=True):
+    for target, value in zip((scale, zero), _fitted(ends[0], ends[1], grid[0], grid[1], is_symmetric), strict=True):
         target.copy_(torch.where(fits, value.view(target.shape), target))
 
 
@@ -169,5 +169,5 @@ def _observe_and_round(
         least.fill_(math.inf)
         most.fill_(-math.inf)
     _fused_observe([least, most, scale, zero], x, [observes, enabled], weight, [low, high], is_symmetric)
-    grid = (_along(axis, x, each) if by_channel else each.view(()) for each in (scale, zero))
-    return _fused_rounded_if(x, *grid, enabled, low, high)
+    scale, zero = (_along(axis, x, each) if by_channel else each.view(()) for each in (scale, zero))
+    return _fused_rounded_if(x, scale, zero, enabled, low, high)
