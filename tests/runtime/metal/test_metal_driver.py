@@ -172,3 +172,5 @@ def test_the_imitation_has_pyobjcs_selectors_types_and_constants(tmp_path):
         assert tuple(part["type"].decode() for part in parts) == codes, name
         # PyObjC gives a pair only for an argument that it knows to be an output.
         assert (parts[-1].get("type_modifier") == b"o") == name.endswith("error:"), name
+        # Releases that lacked this never freed a buffer.
+        assert parts[0].get("already_retained", False) == name.startswith("new"), name

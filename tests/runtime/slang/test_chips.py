@@ -13,7 +13,8 @@ from anygpu.lang.dialects.slang import Slang
 from anygpu.lang.dtypes import int32
 from anygpu.lang.kernel import KernelCall
 from anygpu.lang.memory import array
-from anygpu.runtime.slang import arithmetic, spirv
+from anygpu.runtime.device import Device
+from anygpu.runtime.slang import arithmetic, properties, spirv
 from anygpu.runtime.slang import vulkan as api
 
 GIB = 1 << 30
@@ -42,8 +43,8 @@ def test_only_an_integrated_chip_puts_tensors_in_the_hosts_heap(chip, memory, ty
     assert (chip.own_memory_types(), chip.memory_bytes) == (types, gibibytes * GIB)
 
 
-def test_a_full_heap_gives_way_to_the_next(vulkan, monkeypatch):
-    asked = []
+def test_a_full_or_small_heap_gives_way_to_the_next(vulkan, monkeypatch):
+    asked, context = [], vulkan.programs.driver._context
 
     def allocating(_device, wanted, *_):
         asked.append(wanted._obj.memoryTypeIndex)
@@ -51,8 +52,43 @@ def test_a_full_heap_gives_way_to_the_next(vulkan, monkeypatch):
             raise api.Error("vkAllocateMemory", api.ERROR_OUT_OF_DEVICE_MEMORY)
 
     monkeypatch.setattr(api.loader(), "vkAllocateMemory", allocating)
-    vulkan.programs.driver._context.allocate(1024, [4, 2, 1, 0])
+    monkeypatch.setattr(context.chip, "heap_bytes", lambda kind: 1024 - (kind == 3))
+    context.allocate(1024, [4, 3, 2, 1, 0])
+    with pytest.raises(api.Error, match="out of device memory"):
+        context.allocate(1025, [4, 3, 2, 1, 0])
     assert asked == [4, 2, 1]
+
+
+@pytest.mark.parametrize(
+    ("vendor_id", "device_id", "kind", "units"),
+    [(0x8086, 0x56A0, "discrete GPU", 32), (0x8086, 0x9A49, "integrated GPU", 8), (0x1ED5, 0x56A0, "discrete GPU", 16)],
+)
+def test_intels_cards_are_known_by_their_ids(chip, vendor_id, device_id, kind, units):
+    chip.properties.vendorID, chip.properties.deviceID, chip.extensions = vendor_id, device_id, set()
+    assert properties._compute_units(chip, kind) == units
+
+
+def test_another_devices_pinned_memory_is_ordinary_memory(vulkan, description, monkeypatch):
+    """lavapipe would take the other's handle. A GPU's driver would not."""
+    own, foreign = (each._queue.create_pinned(64) for each in (vulkan, Device(description)))
+    block, used, copy = vulkan.allocator.allocate(64), [], vulkan._queue.copy
+    monkeypatch.setattr(vulkan._queue, "copy", lambda *ends: (used.extend(ends), copy(*ends))[1])
+    foreign[:] = range(64)
+    vulkan._queue.write(block.buffer, block.offset, foreign, wait=True)
+    foreign[:] = 0
+    for into in own, foreign:
+        vulkan.read(block, 0, into)
+        assert into.tolist() == [*range(64)]
+    vulkan.allocator.release(block)
+    assert (own.base in used, foreign.base in used) == (True, False)
+
+
+def test_a_wait_outlasts_the_drivers_timeouts(vulkan, monkeypatch):
+    timeouts, wait = [api.TIMEOUT] * 2, api.loader().vkWaitSemaphores
+    monkeypatch.setattr(api.loader(), "vkWaitSemaphores", lambda *given: timeouts.pop() if timeouts else wait(*given))
+    (marker := vulkan._queue.marker()).wait()
+    assert not timeouts
+    assert vulkan.has_reached(marker)
 
 
 @pytest.mark.parametrize(("independence", "widths"), [(1, [16, 32]), (0, [32]), (2, [])], ids=["all", "32", "none"])

@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import offline
@@ -19,7 +20,7 @@ from anygpu.lang.arguments import Buffer
 from anygpu.lang.atoms import cooperative
 from anygpu.lang.control import barrier, thread_id
 from anygpu.lang.dialects.slang import Slang
-from anygpu.lang.dtypes import float16, float32, float32_pieces, uint8, uint16, uint32, uint64
+from anygpu.lang.dtypes import float16, float32_pieces, uint8, uint16, uint32, uint64
 from anygpu.lang.kernel import KernelCall
 from anygpu.lang.memory import array
 from anygpu.runtime.device import Device
@@ -156,20 +157,22 @@ def test_attention_is_valid_for_other_chips(slang, chip, size):
 
 
 @pytest.mark.parametrize(
-    ("vendor", "name", "driver", "speedup"),
+    ("vendor", "name", "driver", "device_id", "lanes", "speedup"),
     [
-        ("NVIDIA", "NVIDIA H200", "NVIDIA", 15),
-        ("NVIDIA", "NVIDIA A100-SXM4-40GB", "NVIDIA", 16),
-        ("NVIDIA", "NVIDIA RTX A1000 Laptop GPU", "NVIDIA", 2),
-        ("NVIDIA", "NVIDIA GeForce GTX 1660", "NVIDIA", 1),
-        ("AMD", "AMD Radeon Graphics (RADV PHOENIX)", "radv", 2),
-        ("AMD", "AMD Radeon RX 7900 XTX", "AMD proprietary driver", 2),
-        ("AMD", "AMD Radeon RX 6800", "AMD proprietary driver", 1),
-        ("Intel", "Intel(R) Arc(tm) B580 Graphics", "Intel open-source Mesa driver", 2),
-        ("Mesa", "llvmpipe", "llvmpipe", 1),
+        ("NVIDIA", "NVIDIA H200", "NVIDIA", 0, 32, 15),
+        ("NVIDIA", "NVIDIA A100-SXM4-40GB", "NVIDIA", 0, 32, 16),
+        ("NVIDIA", "NVIDIA RTX A1000 Laptop GPU", "NVIDIA", 0, 32, 2),
+        ("NVIDIA", "NVIDIA GeForce GTX 1660", "NVIDIA", 0, 32, 1),
+        ("AMD", "AMD Radeon Graphics (RADV PHOENIX)", "radv", 0, 32, 2),
+        ("AMD", "AMD Radeon RX 7900 XTX", "AMD proprietary driver", 0, 32, 2),
+        ("AMD", "AMD Radeon RX 6800", "AMD proprietary driver", 0, 32, 1),
+        ("Intel", "Intel(R) Arc(tm) B580 Graphics", "", 0xE20B, 16, 2),
+        ("Intel", "Intel(R) Arc(tm) A770 Graphics (DG2)", "", 0x56A0, 8, 2),
+        ("Intel", "Intel(R) Arc(tm) Graphics (MTL)", "", 0x7D55, 8, 1),
+        ("Intel", "Intel(R) Iris(R) Xe Graphics (TGL GT2)", "", 0x9A49, 8, 1),
+        ("Mesa", "llvmpipe", "llvmpipe", 0, 8, 1),
     ],
 )
-def test_matrices_count_only_where_a_chip_has_the_units(vendor, name, driver, speedup):
-    assert (
-        matrices.speedup(cooperative_instructions((16, 16, 16), 32, float16, float32), vendor, name, driver) == speedup
-    )
+def test_matrices_count_only_where_a_chip_has_the_units(vendor, name, driver, device_id, lanes, speedup):
+    offered = SimpleNamespace(instructions=cooperative_instructions((8, 8, 16), lanes, float16), lanes=lanes)
+    assert matrices.speedup(offered, vendor, name, driver, device_id) == speedup

@@ -21,7 +21,8 @@ _ALL_MEMORY = byref(
     )
 )
 _ONCE = byref(vulkan.CommandBufferBeginInfo(flags=vulkan.COMMAND_BUFFER_USAGE_ONE_TIME_SUBMIT_BIT))
-_FOREVER = 2**64 - 1
+#: In nanoseconds. Python notices Ctrl-C only between waits.
+_LONGEST_WAIT = 100_000_000
 #: The longest arguments that a kernel may have, and the room for them with their padding.
 ARGUMENT_BYTES, _SLOT_BYTES = 4096, 4096 + 256
 
@@ -164,7 +165,8 @@ class Timeline(recording.Timeline[Batch]):
 
     def _block_until(self, number: int) -> None:
         wanted = vulkan.SemaphoreWaitInfo(semaphoreCount=1, pSemaphores=self._semaphore, pValues=c_uint64(number))
-        self._vk.vkWaitSemaphores(self.context.handle, byref(wanted), _FOREVER)
+        while self._vk.vkWaitSemaphores(self.context.handle, byref(wanted), _LONGEST_WAIT) == vulkan.TIMEOUT:
+            pass
 
     def _retire(self) -> None:
         if self._failure:

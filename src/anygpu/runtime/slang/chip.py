@@ -109,12 +109,15 @@ class Chip:
         """Where tensors may lie. An integrated chip's own heap may be a small part of what it can reach."""
         own = self.memory_types(vulkan.MEMORY_PROPERTY_DEVICE_LOCAL_BIT)
         if self.properties.deviceType == vulkan.PHYSICAL_DEVICE_TYPE_DISCRETE_GPU:
-            largest = max(map(self._heap_of, own), key=lambda heap: self.memory.memoryHeaps[heap].size)
+            largest = self._heap_of(max(own, key=self.heap_bytes))
             return [number for number in own if self._heap_of(number) == largest]
         return self.memory_types(vulkan.MEMORY_PROPERTY_DEVICE_LOCAL_BIT, 0)
 
     def _heap_of(self, memory_type: int) -> int:
         return self.memory.memoryTypes[memory_type].heapIndex
+
+    def heap_bytes(self, memory_type: int) -> int:
+        return self.memory.memoryHeaps[self._heap_of(memory_type)].size
 
     @property
     def memory_bytes(self) -> int:
@@ -122,8 +125,7 @@ class Chip:
 
     @property
     def buffer_bytes(self) -> int:
-        heaps = (self.memory.memoryHeaps[self._heap_of(number)] for number in self.own_memory_types())
-        limits = [self.since_1_1.maxMemoryAllocationSize, max(heap.size for heap in heaps)]
+        limits = [self.since_1_1.maxMemoryAllocationSize, max(map(self.heap_bytes, self.own_memory_types()))]
         if "VK_KHR_maintenance4" in self.extensions:
             limits.append(self.filled(vulkan.PhysicalDeviceMaintenance4Properties()).maxBufferSize)
         # A driver rounds a buffer's size up.

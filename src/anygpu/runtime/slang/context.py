@@ -64,19 +64,16 @@ class Context:
         return vulkan.created(function, self.handle, description)
 
     def allocate(self, size: int, memory_types: Sequence[int]) -> int:
-        """Memory of the first of these types that has room."""
-        first, *others = memory_types
-        wanted = vulkan.MemoryAllocateInfo(
-            pNext=vulkan.MemoryAllocateFlagsInfo(flags=vulkan.MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT),
-            allocationSize=size,
-            memoryTypeIndex=first,
-        )
-        try:
-            return self.create(self.vk.vkAllocateMemory, wanted)
-        except vulkan.Error as error:
-            if error.code != vulkan.ERROR_OUT_OF_DEVICE_MEMORY or not others:
-                raise
-        return self.allocate(size, others)
+        """Memory of the first of these types that has room. Vulkan forbids asking a heap for more than its size."""
+        flags = vulkan.MemoryAllocateFlagsInfo(flags=vulkan.MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT)
+        for kind in (kind for kind in memory_types if size <= self.chip.heap_bytes(kind)):
+            wanted = vulkan.MemoryAllocateInfo(pNext=flags, allocationSize=size, memoryTypeIndex=kind)
+            try:
+                return self.create(self.vk.vkAllocateMemory, wanted)
+            except vulkan.Error as error:
+                if error.code != vulkan.ERROR_OUT_OF_DEVICE_MEMORY:
+                    raise
+        raise vulkan.Error("vkAllocateMemory", vulkan.ERROR_OUT_OF_DEVICE_MEMORY)
 
     def destroy_with(self, owner: object, function: Callable[..., None], handle: int) -> None:
         """Destroys the handle once its owner is gone; but not at exit or in a forked child, which lacks the driver."""

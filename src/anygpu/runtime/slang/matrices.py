@@ -9,7 +9,7 @@ from typing import Any
 
 from anygpu.lang.dtypes import bfloat16, float16, float32
 from anygpu.runtime.instructions import cooperative_instructions, matrix_speedup, nvidia_instructions
-from anygpu.runtime.slang import vulkan
+from anygpu.runtime.slang import intel, vulkan
 
 _MATRICES, _SUBGROUPS, _BFLOAT16 = "VK_KHR_cooperative_matrix", "VK_EXT_subgroup_size_control", "VK_KHR_shader_bfloat16"
 #: Each extension's structure of features, and those of them that are used.
@@ -40,6 +40,7 @@ def _has_features(handle: int, name: str) -> bool:
 class Matrices:
     def __init__(self, instance: int, handle: int, extensions: Set[str], features: Set[str]) -> None:
         self.instructions: frozenset[str] = frozenset()
+        self.lanes = 0
         present = [name for name in _FEATURES if name in extensions and "shaderFloat16" in features]
         #: Those to enable.
         self.extensions = [name for name in present if _has_features(handle, name)]
@@ -49,9 +50,9 @@ class Matrices:
         sizes = vulkan.PhysicalDeviceSubgroupSizeControlProperties()
         vulkan.loader().vkGetPhysicalDeviceProperties2(handle, byref(vulkan.PhysicalDeviceProperties2(pNext=sizes)))
         # Intel's instruction is as wide as its smallest subgroup, and so is AMD's.
-        self._lanes = sizes.minSubgroupSize
+        self.lanes = sizes.minSubgroupSize
         self._can_require = bool(sizes.requiredSubgroupSizeStages & vulkan.SHADER_STAGE_COMPUTE_BIT)
-        if self._lanes not in _LANES or not (self._can_require or sizes.maxSubgroupSize == self._lanes):
+        if self.lanes not in _LANES or not (self._can_require or sizes.maxSubgroupSize == self.lanes):
             return
         offered = vulkan.listed(vulkan.matrix_lister(instance), vulkan.CooperativeMatrixPropertiesKHR, handle)
         shapes = {
@@ -59,7 +60,7 @@ class Matrices:
             for each in sorted(offered, key=lambda each: (each.MSize * each.NSize, each.KSize))
             if self._serves(each)
         }
-        names = (cooperative_instructions(shape, self._lanes, dtype) for dtype, shape in shapes.items())
+        names = (cooperative_instructions(shape, self.lanes, dtype) for dtype, shape in shapes.items())
         self.instructions = frozenset().union(*names)
 
     def _serves(self, kind: Any) -> bool:
@@ -77,16 +78,20 @@ class Matrices:
 
     def stage_fields(self) -> dict[str, Any]:
         """For a kernel that uses them: every team must be one whole subgroup."""
-        size = vulkan.PipelineShaderStageRequiredSubgroupSizeCreateInfo(requiredSubgroupSize=self._lanes)
+        size = vulkan.PipelineShaderStageRequiredSubgroupSizeCreateInfo(requiredSubgroupSize=self.lanes)
         flags = vulkan.PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT
         return {"flags": flags, "pNext": size if self._can_require else None}
 
 
-def speedup(instructions: frozenset[str], vendor: str, name: str, driver: str) -> int:
+def speedup(offered: Matrices, vendor: str, name: str, driver: str, device_id: int) -> int:
     """Roughly how many times faster than FMA they are: 1 where the driver only emulates them."""
-    if vendor == "NVIDIA" and nvidia_instructions((7, 5), name):
-        chips = (chip for pattern, chip in _DATA_CENTRE.items() if re.search(rf"\b({pattern})\b", name))
-        return matrix_speedup(instructions, next(chips, ""))
-    # AMD's own drivers offer them on every Radeon.
-    has_units = vendor == "AMD" and (driver == "radv" or re.search(_RADEONS_WITH_UNITS, name))
-    return matrix_speedup(instructions, "") if has_units or vendor not in ("NVIDIA", "AMD", "Mesa") else 1
+    has_units = {
+        "NVIDIA": nvidia_instructions((7, 5), name),
+        # AMD's own drivers offer them on every Radeon.
+        "AMD": driver == "radv" or re.search(_RADEONS_WITH_UNITS, name),
+        "Intel": intel.has_matrix_units(device_id, offered.lanes),
+        "Mesa": False,
+    }
+    chips = (chip for pattern, chip in _DATA_CENTRE.items() if re.search(rf"\b({pattern})\b", name))
+    chip = next(chips, "") if vendor == "NVIDIA" else ""
+    return matrix_speedup(offered.instructions, chip) if has_units.get(vendor, True) else 1

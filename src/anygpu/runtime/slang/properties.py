@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 
 from anygpu.lang.capabilities import Capabilities, Identity
-from anygpu.runtime.description import Description, Kind
-from anygpu.runtime.slang import arithmetic, matrices, spirv, vulkan
+from anygpu.runtime.description import INTEL, Description, Kind
+from anygpu.runtime.slang import arithmetic, intel, matrices, spirv, vulkan
 from anygpu.runtime.slang.batches import ARGUMENT_BYTES
 from anygpu.runtime.slang.chip import Chip
 from anygpu.runtime.slang.driver import Driver
@@ -15,8 +15,8 @@ _KINDS: dict[int, Kind] = {1: "integrated GPU", 2: "discrete GPU", 4: "CPU"}
 _VENDORS = {0x1002: "AMD", 0x10DE: "NVIDIA", 0x8086: "Intel", 0x13B5: "Arm", 0x5143: "Qualcomm", 0x10005: "Mesa"}
 #: By their IDs, those that give way to another for the same chip: AMDVLK, and Mesa's layer over Direct3D.
 _YIELDING_DRIVERS = 2, 23
-#: Vulkan has no general way to count a chip's compute units. This many is a small GPU's.
-_GUESSED_UNITS = 16
+#: Vulkan has no general way to count a chip's compute units. These are a small card's, and an integrated GPU's.
+_GUESSED_UNITS, _INTEGRATED_UNITS = 16, 8
 
 
 def _compute_units(chip: Chip, kind: Kind) -> int:
@@ -24,7 +24,9 @@ def _compute_units(chip: Chip, kind: Kind) -> int:
         return chip.filled(vulkan.PhysicalDeviceShaderSMBuiltinsPropertiesNV()).shaderSMCount
     if "VK_AMD_shader_core_properties2" in chip.extensions:
         return chip.filled(vulkan.PhysicalDeviceShaderCoreProperties2AMD()).activeComputeUnitCount
-    return (os.cpu_count() or 1) if kind == "CPU" else _GUESSED_UNITS
+    if chip.properties.vendorID == INTEL and chip.properties.deviceID in intel.CORES:
+        return intel.CORES[chip.properties.deviceID]
+    return {"CPU": os.cpu_count() or 1, "integrated GPU": _INTEGRATED_UNITS}.get(kind, _GUESSED_UNITS)
 
 
 def describe(chip: Chip) -> Description:
@@ -36,7 +38,7 @@ def describe(chip: Chip) -> Description:
     identity = Identity(name, f"{platform} {driver}")
     fuses, rounds_to_half = arithmetic.known_answers(chip, identity)
     offered = chip.matrices.instructions
-    speedup = matrices.speedup(offered, vendor, name, chip.since_1_2.driverName.decode())
+    speedup = matrices.speedup(chip.matrices, vendor, name, chip.since_1_2.driverName.decode(), core.deviceID)
     # Mesa's driver for CPUs gives each work-item a lane of a vector, so it too takes a GPU's schedules.
     capabilities = Capabilities(
         compute_units=_compute_units(chip, kind),

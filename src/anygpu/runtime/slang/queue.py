@@ -111,7 +111,8 @@ class Queue:
 
     def _transfer(self, buffer: Buffer, offset: int, data: np.ndarray, *, is_upload: bool, wait: bool) -> Batch:
         """What is not pinned goes in pieces, so that the host copies one while the device copies another."""
-        timeline, pinned, previous = self._timeline, place_of(data), None
+        timeline, place, previous = self._timeline, place_of(data), None
+        pinned = place is not None and place[0] in timeline.pinned
         step = len(data) if pinned else PIECE_BYTES
         for start in range(0, len(data) or 1, step or 1):
             piece = data[start : start + step]
@@ -161,4 +162,5 @@ class Queue:
         return self._timeline.create_buffer(size)
 
     def create_pinned(self, size: int) -> np.ndarray:
-        return np.asarray(self._timeline.create_buffer(size, on_host=True))
+        self._timeline.pinned.add(buffer := self._timeline.create_buffer(size, on_host=True))
+        return np.asarray(buffer)

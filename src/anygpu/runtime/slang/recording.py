@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import threading
+import weakref
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -141,6 +142,8 @@ class Timeline[Kind: Batch](ABC):
     def __init__(self, compute_units: int = 16) -> None:
         self.lock, self.worth_starting = threading.RLock(), _WORTH_STARTING * compute_units
         self.spare_pieces: deque[np.ndarray] = deque(maxlen=_SPARE_PIECES)
+        #: The buffers that its queues have pinned. Those of other devices are ordinary memory to it.
+        self.pinned = weakref.WeakSet[Buffer]()
         #: How often a buffer's blocks have changed.
         self.cut_count = 0
         #: Whether they have since the last time that no launch was waiting to be recorded.
