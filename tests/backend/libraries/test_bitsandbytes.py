@@ -102,6 +102,10 @@ def test_neither_pass_expands_a_large_layer(bnb, rows):
     torch.anygpu.reset_peak_memory_stats(NATIVE)
     before = torch.anygpu.memory_allocated(NATIVE)
     found = output_and_gradient(layer, x, NATIVE)
+    # Nor once a loop recurs, and its operators are fused.
+    moved = x.to(NATIVE)
+    for _ in range(7):
+        assert torch.equal(layer(moved.clone()).clone().cpu(), found[0].cpu())
     assert torch.anygpu.max_memory_allocated(NATIVE) - before < 1024 * 1024
     for actual, expected in zip(found, output_and_gradient(layer.cpu(), x, "cpu"), strict=True):
         assert_near(actual, expected, 1e-2)

@@ -20,7 +20,7 @@ from anygpu.compiler.graph import Graph
 from anygpu.compiler.plan import Progress
 from anygpu.compiler.prologue import LEAST_ELEMENTS
 from anygpu.compiler.steps import Loop
-from anygpu.families.matmul.computed import TAKES_PROLOGUE
+from anygpu.families.matmul.computed import HAS_PROLOGUE, TAKES_PROLOGUE
 from anygpu.lang.ir import KernelError
 from anygpu.runtime import footprint
 
@@ -51,12 +51,15 @@ class Traits(NamedTuple):
     precision: str | None
     #: Whether it is a product that could compute a matrix as it loads it.
     takes_prologue: bool
+    #: Whether it does so by itself.
+    has_prologue: bool
 
     @classmethod
     def of(cls, graph: Graph) -> Traits:
         loops = [each for each in graph.steps if isinstance(each, Loop)]
         is_product, reduces = len(loops) < len(graph.steps), any(each.columns for each in loops)
-        return cls(is_product, reduces, graph.shared.get(PRECISION), TAKES_PROLOGUE in graph.shared)
+        shared = graph.shared
+        return cls(is_product, reduces, shared.get(PRECISION), TAKES_PROLOGUE in shared, HAS_PROLOGUE in shared)
 
 
 class _Number(NamedTuple):
@@ -112,6 +115,8 @@ class Step(queue.Work):
         self.unpacks = self.is_element_wise and not self.updated and any(_may_be_weights(op, x) for x in self.taken)
         tensors = *self.taken, *self.made
         self.can_fuse = all(not each.dtype.is_complex and 0 not in each.shape for each in tensors)
+        # In a recurring window, it would expand its weights in memory, and sum in another order.
+        self.can_fuse &= not traits.has_prologue
         self._settings = torch.get_default_dtype(), traits.precision
         #: When it was last called, in how many eras, and with which operators it may share a window.
         self.era, self._era_count, self.kind = queue.Era(-99, -99), 0, (self.is_wide, False)

@@ -22,8 +22,8 @@ from anygpu.lang.streams.staged import VECTOR_BYTES
 from anygpu.lang.values import Value, minimum, vector
 from anygpu.runtime.findings import COMPUTED_OPERANDS
 
-#: The key in `Graph.shared` which says that a product could take such an operand.
-TAKES_PROLOGUE = "takes a prologue"
+#: The keys in `Graph.shared` which say that a product could take such an operand, and that one does.
+TAKES_PROLOGUE, HAS_PROLOGUE = "takes a prologue", "has a prologue"
 
 
 class Computed(NamedTuple):
@@ -54,6 +54,7 @@ def found_in(a: Factor, b: Factor, axes: Axes) -> Computed | None:
     for factor, lines in sorted(sides, key=lambda side: -side[1].extent):
         if found := recipe_of(factor.node, factor.index, batch, lines, depth):
             recipe, fast = found
+            graph.shared[HAS_PROLOGUE] = True
             place = as_if_stored(factor.node.dtype, batch, lines if fast is depth else depth, fast)
             return Computed(Operand(*place, recipe=recipe), lines is rows, fast is depth)
     return None
