@@ -50,7 +50,7 @@ def _features_and_boxes() -> list[Tensor]:
 
 
 def _deformed(x: Tensor, offsets: Tensor, weight: Tensor, mask: Tensor) -> Tensor:
-    return ops.deform_conv2d(x, offsets, weight, padding=1, mask=mask)  # type: ignore[no-any-return]
+    return ops.deform_conv2d(x, offsets, weight, padding=1, mask=mask)
 
 
 def _deformed_inputs() -> list[Tensor]:
@@ -59,6 +59,7 @@ def _deformed_inputs() -> list[Tensor]:
 
 
 def rows(large: bool) -> Iterator[Row]:
+    """The same rows serve beside CUDA."""
     yield _suppression_row(1000, 0.5)
     yield _suppression_row(5000, 0.7)
     yield from _rows("roi_align", lambda *given: ops.roi_align(*given, 7, 1 / 8, 2), _features_and_boxes, 1)

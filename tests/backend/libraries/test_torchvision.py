@@ -67,7 +67,7 @@ def test_nms_of_many_boxes_and_classes(ops, device):
         pytest.param("roi_pool", 21, {}, marks=rare),
         pytest.param("ps_roi_align", 12, {"sampling_ratio": 2}, marks=rare),
         pytest.param("ps_roi_align", 6, {}, marks=rare),
-        ("ps_roi_pool", 18, {}),
+        pytest.param("ps_roi_pool", 18, {}, marks=rare),
     ],
 )
 def test_pooling_over_boxes(ops, device, name, channels, options):

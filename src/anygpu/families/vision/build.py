@@ -67,7 +67,7 @@ def pool(images: Node, boxes: Node, pooling: Pooling, output: Node, places: Node
 
 def image_gradient(gradient: Node, boxes: Node, places: Node | None, pooling: Pooling, result: Node) -> None:
     graph, boxes, (images, planes, height, width, _) = result.graph, flattened(boxes), result.shape
-    whole, count, tables = _regions(result, boxes, gradient, pooling, 0), boxes.shape[0], []
+    whole, count, tables = _regions(result, boxes, gradient, pooling, 0), boxes.shape[0], list[Any]()
     words = -(-count // WORD)
     for side in (whole.rows, whole.columns):
         parts = [graph.empty((images, side.pixels, words), uint32), graph.empty((count, side.pixels, 2), int32)]

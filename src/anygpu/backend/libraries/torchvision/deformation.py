@@ -85,7 +85,7 @@ class _Convolution(NamedTuple):
         """For each group, a row for each output channel."""
         return stored(
             self.weight.movedim(1, -1).reshape(self.groups, self.weight.size(0) // self.groups, -1).contiguous()
-        )  # type: ignore[no-any-return]
+        )
 
 
 def _checked(x: Tensor, weight: Tensor, offsets: Tensor, masks: Tensor, bias: Tensor, *settings: Any) -> _Convolution:

@@ -42,7 +42,7 @@ def suppress(op: Operator, boxes: Tensor, scores: Tensor, threshold: float) -> T
     """Waits for the device, to learn how many boxes are kept."""
     device = planning.device_of(op, (boxes, scores), {})
     if not (boxes.shape[1:] == (4,) and scores.shape == boxes.shape[:1] and boxes.is_floating_point()):
-        return fallback.run_on_cpu(op, (boxes, scores, threshold), {}, device, "for these boxes")  # type: ignore[no-any-return]
+        return fallback.run_on_cpu(op, (boxes, scores, threshold), {}, device, "for these boxes")
     if not boxes.numel():
         return boxes.new_empty(0, dtype=torch.int64)
     places, count = _suppressed(boxes, scores, threshold)
