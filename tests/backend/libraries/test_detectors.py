@@ -60,7 +60,6 @@ def test_inference_and_training_under_autocast(has_masks):
     masks = (torch.rand(2, 64, 64) < 0.8).byte()
     targets = [{"boxes": each, "labels": torch.tensor([1, 2]), "masks": masks} for each in boxes]
     actual, exact = losses(model.train(), images, targets, NATIVE), losses(on_cpu.train(), images, targets, "cpu")
-    print(actual, exact)
     # In bfloat16, a few proposals near a threshold go the other way.
     torch.testing.assert_close(actual, exact, rtol=0.05, atol=0.02)
     assert actual[-1].sum() < 0.9 * actual[0].sum()

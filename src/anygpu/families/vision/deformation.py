@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import operator
 from typing import NamedTuple
@@ -132,9 +133,9 @@ def tap_gradients(
             for value, factor in zip(deformation.read(image, corner, block), given, strict=True):
                 total.set(multiply_add(value, factor, total.get()))
     pairs = [(fold_lanes(total.get(), operator.add), each) for total, each in zip(totals, tap.corners, strict=True)]
-    results.of_masks[tap.mask_place] = sum(total * corner.weight for total, corner in pairs)
+    results.of_masks[tap.mask_place] = functools.reduce(operator.add, [total * each.weight for total, each in pairs])
     for axis in (0, 1):
-        slope = sum(total * corner.slopes[axis] for total, corner in pairs)
+        slope = functools.reduce(operator.add, [total * each.slopes[axis] for total, each in pairs])
         results.of_offsets[tap.offset_place + axis * deformation.points] = slope * tap.mask
     for number, corner in enumerate(tap.corners):
         results.pixels[tap.number * 4 + number] = where(corner.exists, corner.pixel, -1).to(results.pixels.dtype)
