@@ -36,7 +36,8 @@ def row(name: str, build: Callable[[int, int], Job], sizes: tuple[int, int], aut
     )
 
 
-def rows(large: bool, compiled: bool = False) -> Iterator[Row]:
+def rows(large: bool, compiled: bool = False, batch: int | None = None) -> Iterator[Row]:
+    """A `batch` replaces each row's own."""
     distilgpt2 = partial(models.gpt2, blocks=6)
     # Each with its sizes on a CPU, and beside CUDA.
     jobs: list[tuple[str, Any, tuple[int, int], tuple[int, int]]] = [
@@ -51,5 +52,6 @@ def rows(large: bool, compiled: bool = False) -> Iterator[Row]:
         ("lstm", models.lstm, (32, 32), (64, 128)),
     ]
     for name, build, *sizes in jobs:
+        usual_batch, size = sizes[large]
         for autocast in (False, True) if large and name in ("gpt-2", "resnet-50") else (False,):
-            yield row(name, build, sizes[large], autocast, compiled)
+            yield row(name, build, (batch or usual_batch, size), autocast, compiled)
