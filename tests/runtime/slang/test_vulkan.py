@@ -125,9 +125,18 @@ def test_a_load_that_no_work_item_reaches_may_have_any_address(run):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("dtype", "shape"), [(float32, Shape(2, 37, 45, 23)), (float16, Shape(1, 8, 24, 1030))])
-def test_products_with_shared_rows_are_right(vulkan, dtype, shape):
-    known_answer.prove_schedule(vulkan, dtype, Broadcast(), shape)
+@pytest.mark.parametrize(
+    ("dtype", "shape", "transposed"),
+    [
+        (float32, Shape(2, 37, 45, 23), (False, True)),
+        (float16, Shape(1, 8, 24, 1030), (False, True)),
+        # In whole vectors, along the depth and across it.
+        (float32, Shape(1, 36, 44, 20), (False, False)),
+        (float32, Shape(1, 36, 44, 23), (True, True)),
+    ],
+)
+def test_products_with_shared_rows_are_right(vulkan, dtype, shape, transposed):
+    known_answer.prove_schedule(vulkan, dtype, Broadcast(), shape, transposed)
 
 
 def test_a_second_device_loads_programs_from_the_disk(vulkan, description):
