@@ -34,6 +34,8 @@ LARGEST_QUICK_HEAD, _SCORES_PART = 256, 32
 _SHORTEST_MAPPED, _SHORTEST_LONG = 256, 512
 #: Both, on a CPU, whose launches cost less beside its work, and under a profile.
 _SHORTEST_ON_CPU = 96
+#: Where local memory is slow, plain products are several times faster. From this length on, saving memory counts more.
+_SHORTEST_IN_SOFTWARE = 512
 #: Up to this many queries, as in generation, take a CPU's narrowest block.
 FEW_QUERIES = 8
 #: Beyond this, the sums for keys and values do not fit in registers together.
@@ -88,6 +90,8 @@ def _is_joint(sizes: Sizes) -> bool:
 
 def shortest_length(capabilities: Capabilities) -> int:
     """Fewer queries or keys leave much of a CPU's block of rows idle. Plain products serve them in linear memory."""
+    if capabilities.in_software:
+        return _SHORTEST_IN_SOFTWARE
     return 1 if capabilities.parallel_groups else _SHORTEST_ON_CPU
 
 
