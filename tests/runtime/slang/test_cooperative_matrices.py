@@ -114,6 +114,11 @@ def test_attention(vulkan, unit, backward):
     assert len(cooperating(vulkan) - before) == 1 + backward
 
 
+#: SPIR-V's capabilities that the features of `Chip` and `Matrices` allow, beside the float modes: Shader, three
+#: types of float, three of integer, 16-bit and 8-bit storage, the memory model, addresses, and the matrices.
+ENABLED = {1, 9, 10, 5116, 11, 22, 39, 4433, 4448, 5345, 5346, 5347, 6022, 5118}
+
+
 def assert_valid(slang, capabilities, calls, count):
     if not shutil.which("spirv-val"):
         pytest.skip("spirv-val is not installed")
@@ -124,6 +129,7 @@ def assert_valid(slang, capabilities, calls, count):
         module = spirv.Module(code)
         module.keep_arithmetic([])
         module.order_accesses()
+        assert {each[1] for each in module.instructions if each[0] == 17} <= ENABLED
         done = subprocess.run(["spirv-val", "--target-env", "vulkan1.2", "-"], input=bytes(module), capture_output=True)
         assert done.returncode == 0, done.stderr
 
