@@ -10,7 +10,7 @@ from support import run_python
 
 from anygpu.backend.private import names
 
-LISTS = names.AT_IMPORT, names.FOR_COMPILING, names.FOR_GROUPS, names.FOR_GLOO
+LISTS = names.AT_IMPORT, names.FOR_COMPILING, names.FOR_FLEX_ATTENTION, names.FOR_GROUPS, names.FOR_GLOO
 
 
 def used(source):

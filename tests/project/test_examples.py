@@ -67,3 +67,26 @@ def test_fine_tuning_in_mixed_precision_reaches_the_float32_loss():
     for precision in ("bfloat16", "float16"):
         _, mixed = held_out_losses("--steps", "10", "--precision", precision)
         assert mixed == pytest.approx(after, abs=0.03), precision
+
+
+KERAS_ELSEWHERE = """
+import sys, keras
+from sklearn.datasets import load_digits
+from sklearn.model_selection import train_test_split
+x, y = load_digits(return_X_y=True)
+_, x, _, y = train_test_split(x, y, train_size=1344, test_size=448, stratify=y, random_state=0)
+guesses = keras.saving.load_model(sys.argv[1]).predict(x.reshape(-1, 8, 8, 1) / 16, 448, verbose=0).argmax(1)
+assert "anygpu" not in sys.modules
+print(100 * (guesses == y).mean())
+"""
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("precision", ["mixed_float16", "mixed_bfloat16"])
+def test_keras_learns_and_its_file_keeps_the_accuracy_without_anygpu(tmp_path, precision):
+    file = tmp_path / "digits.keras"
+    output = run(sys.executable, "examples/train_keras.py", "--precision", precision, "--output", file).stdout
+    accuracy = float(re.search(r"Held-out accuracy: ([\d.]+)%", output)[1])
+    assert "Training on anygpu:0" in output and accuracy >= 90
+    reloaded = run(sys.executable, "-c", KERAS_ELSEWHERE, file, KERAS_BACKEND="torch", KERAS_TORCH_DEVICE="cpu")
+    assert float(reloaded.stdout) == pytest.approx(accuracy, abs=1)

@@ -10,10 +10,10 @@ import torch
 from anygpu.backend import eager, fallback, half_totals, operators, variants, whole
 from anygpu.backend.compiling import entry
 from anygpu.backend.device import module, structure, transfer  # noqa: F401
-from anygpu.backend.libraries import bitsandbytes, checkpoints, hugging_face, torchao, torchvision  # noqa: F401
+from anygpu.backend.libraries import bitsandbytes, checkpoints, hugging_face, torchao, torchvision, triton  # noqa: F401
 from anygpu.backend.library import KERNELS, KEY, NAME, library
 from anygpu.backend.operators import autocast, table
-from anygpu.backend.patches import corrections, factories, hooks, registry  # noqa: F401
+from anygpu.backend.patches import corrections, factories, hooks, profiler, registry, torchscript  # noqa: F401
 from anygpu.backend.private import compilation, dispatcher, registration, views
 
 operators.load()
@@ -32,6 +32,7 @@ def register() -> None:
         computes = key.endswith(KEY) and "Sparse" not in key and _module_of(function).startswith(operators.__name__)
         kernels[op, key] = fallback.as_last_resort(op, function) if computes else function
     kernels |= half_totals.guarded(kernels)
+    kernels |= torchscript.guarded(kernels)
     whole.register(kernels)
     for (op, key), function in kernels.items():
         aten.impl(op, function, key)

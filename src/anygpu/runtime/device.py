@@ -75,12 +75,13 @@ class Device:
         # Threads share kernel objects, so setting arguments and enqueuing must happen as one.
         self._lock: Any = threading.RLock()
         self._waiting: Waiting = deque()
-        self._waiting_count = 0
+        self._waiting_count, self._most_waiting = 0, _MOST_WAITING
         self._batch: list[Event] = []
         self._batches: deque[list[Event]] = deque()
         self.launch_count = 0
         self._gates = description.kind == "CPU" or not self.capabilities.parallel_groups
         self._profiled: list[tuple[Launch, Event]] | None = None
+        self._on_launch: Callable[[], None] | None = None
         self._watcher = self._watch if self.capabilities.has_watchdog else None
         self._unflushed_cost = 0
         self._budget = watchdog.budget(self.capabilities)
@@ -169,7 +170,7 @@ class Device:
             self.launch_count += len(launches)
             self._waiting.append((launches, frame))
             self._waiting_count += len(launches)
-            if not brief or self._waiting_count >= _MOST_WAITING:
+            if not brief or self._waiting_count >= self._most_waiting:
                 try:
                     self._enqueue_waiting()
                 except self._driver.Error as error:
@@ -203,6 +204,8 @@ class Device:
     def _watch(self, launch: Launch) -> None:
         if self._profiled is not None:
             self._profiled.append((launch, self._batch[-1]))
+            if self._on_launch:
+                self._on_launch()
         self._unflushed_cost += launch.cost
         if 2 * self._unflushed_cost > self._budget:
             # A watchdog times all that the driver hands the device in one piece.
@@ -318,8 +321,11 @@ class Device:
             return event
 
     @contextmanager
-    def profiling(self, runs: list[KernelRun]) -> Iterator[None]:
-        """Adds each launch in the block to `runs`. A second queue serves meanwhile, as time stamps slow one down."""
+    def profiling(self, runs: list[KernelRun], on_launch: Callable[[], None] | None = None) -> Iterator[None]:
+        """Adds each launch in the block to `runs`. A second queue serves meanwhile, as time stamps slow one down.
+
+        `on_launch` is called for each, before `launch` returns. Brief launches then wait for no company.
+        """
         with self._lock:
             if self._profiled is not None:
                 raise RuntimeError("this device is being profiled already")
@@ -328,6 +334,7 @@ class Device:
             profiled: list[tuple[Launch, Event]] = []
             self._queue = self._driver.create_queue(timed=True)
             self._profiled, self._watcher = profiled, self._watch
+            self._on_launch, self._most_waiting = on_launch, 1 if on_launch else _MOST_WAITING
         try:
             yield
         finally:
@@ -336,6 +343,7 @@ class Device:
                     self.synchronize()
                 finally:
                     (self._queue, self._watcher), self._profiled = usual, None
+                    self._on_launch, self._most_waiting = None, _MOST_WAITING
         for launch, event in profiled:
             (label, byte_count, operations), source = launch.work, launch.kernel.source
             since, seconds = self._driver.times(event, profiled[0][1])

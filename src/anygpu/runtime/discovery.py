@@ -7,6 +7,7 @@ import logging
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -186,6 +187,7 @@ def _survey(retry: Retry = Retry.USUAL) -> Inventory:
 
 
 _lock = threading.RLock()
+_watchers: list[Callable[[int, Device], None]] = []
 _inventory: Inventory | None = None
 
 
@@ -200,6 +202,19 @@ def inventory(retry: Retry = Retry.USUAL) -> Inventory:
 
 def opened_devices() -> list[Device]:
     return list(_inventory.opened.values()) if _inventory else []
+
+
+@contextmanager
+def watching(watcher: Callable[[int, Device], None]) -> Iterator[None]:
+    """Tells the watcher of each open device and its index, and of each that is opened in the block."""
+    with _lock:
+        for index, device in _inventory.opened.items() if _inventory else ():
+            watcher(index, device)
+        _watchers.append(watcher)
+    try:
+        yield
+    finally:
+        _watchers.remove(watcher)
 
 
 def describe(index: int) -> Description:
@@ -255,4 +270,6 @@ def open_device(index: int, can_compute: Callable[[Device], bool] = bool) -> Dev
                     )
                     device, found.descriptions[index] = _opened(reserve), reserve
                 found.opened[index] = device
+                for watcher in _watchers:
+                    watcher(index, device)
     return found.opened[index]

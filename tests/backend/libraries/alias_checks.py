@@ -190,11 +190,13 @@ def test_data_parallel_moves_the_batch():
     assert model(VALUES).device == model(input=VALUES).device == FIRST
 
 
-def test_the_profiler_records_operators():
+def test_the_profiler_records_operators_and_their_kernels():
     activities = [torch.profiler.ProfilerActivity.CPU, torch.profiler.ProfilerActivity.CUDA]
     with torch.profiler.profile(activities=activities) as profile:
-        VALUES.cuda()
-    assert "aten::copy_" in profile.key_averages().table(sort_by="cuda_time_total")
+        VALUES.cuda().neg()
+    rows = profile.key_averages()
+    assert "Self CUDA time total" in rows.table(sort_by="cuda_time_total")
+    assert next(row for row in rows if row.key == "aten::neg").device_time_total > 0
 
 
 def _load_inline():
@@ -217,6 +219,8 @@ def _load():
         (lambda: torch.cuda.make_graphed_callables(abs, ()), "make_graphed_callables: .* no CUDA graphs"),
         (_load_inline, "'adder': .* no compiled CUDA extensions"),
         (_load, "'adder': .* no compiled CUDA extensions"),
+        (lambda: torch.cuda.utilization(), "torch.cuda.utilization: anygpu .* sensors; use torch.profiler"),
+        (lambda: torch.cuda.temperature(0), "torch.cuda.temperature: anygpu .* sensors"),
         (lambda: torch.cuda.cudart(), "torch.cuda.cudart: anygpu stands in"),
         (lambda: torch.from_file("none", size=1, device="cuda"), 'pass "anygpu"'),
     ],

@@ -68,7 +68,7 @@ def test_no_library_has_renamed_what_we_patch():
 
     assert transformers.Trainer and pytest.importorskip("kernels").kernelize
     waiting = {patch.path for patch in PATCHES if patch.when is IMPORT and patch not in applied}
-    assert not {path for path in waiting if not path.startswith("torch.")}
+    assert not {path for path in waiting if not path.startswith(("torch.", "triton."))}
 
 
 def test_trainer_follows_the_cpu(tmp_path):

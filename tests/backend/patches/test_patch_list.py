@@ -1,6 +1,7 @@
 """The list of patches is true and complete, and the docs show it. Run this file to write the docs' tables again."""
 
 import json
+import re
 import tomllib
 from pathlib import Path
 
@@ -51,10 +52,23 @@ def test_the_docs_show_every_patch_with_its_reason():
     assert PAGE.read_text().partition(MARK)[2] == tables(), f"run `python {__file__}`"
 
 
-def test_a_process_changes_as_the_list_says_and_not_for_the_cpu():
+@pytest.fixture(scope="module")
+def report():
     process = run_python(Path(__file__).with_name("watched_process.py").read_text())
     assert process.returncode == 0, process.stderr
-    report = json.loads(process.stdout)
+    return json.loads(process.stdout)
+
+
+def test_importing_and_using_anygpu_imports_no_optional_library(report):
+    extras = tomllib.loads((PAGE.parents[2] / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    named = {re.match(r"\w+", each)[0] for extra in ("examples", "libraries") for each in extras[extra]}
+    patched = {patch.after.partition(".")[0] for patch in PATCHES if patch.after}
+    optional = (named | patched | {"sentence_transformers", "sklearn", "torchvision"}) - {"anygpu", "torch"}
+    assert {"keras", "transformers", "triton"} <= optional and "anygpu" in report["packages"]
+    assert optional.isdisjoint(report["packages"])
+
+
+def test_a_process_changes_as_the_list_says_and_not_for_the_cpu(report):
     for moment in registry.Moment:
         due = [patch for patch in PATCHES if patch.when is moment and not patch.after]
         required, changed = {patch.path for patch in due if not patch.is_optional}, report[moment.name]

@@ -313,6 +313,18 @@ def replaying() -> Iterator[None]:
             _state.is_replaying = outer
 
 
+@contextmanager
+def at_once() -> Iterator[None]:
+    """Each operator in the block is launched at its call."""
+    with _state.lock:
+        flush()
+        outer, _state.defers = _state.defers, False
+    try:
+        yield
+    finally:
+        _state.defers = outer
+
+
 def _flush_faults() -> None:
     """Only a fault could still show of what is queued at exit."""
     queued: list[Job] = [*_state.window, *_state.jobs]

@@ -31,7 +31,9 @@ def _create_scale(create: Callable[..., None], scaler: Any, device: torch.device
 @wrap("torch", "batch_norm instance_norm", FIRST_USE)
 def _normalise_nothing(normalise: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
     """Takes an empty batch on a device without float64, in which PyTorch would allocate its unused statistics."""
-    if not (args and isinstance(x := args[0], torch.Tensor) and not x.numel() and lacks_float64(x.device)):
+    # `torch.jit.trace` would warn of the look at the size.
+    x = args[0] if args and not torch.jit.is_tracing() else None
+    if not (isinstance(x, torch.Tensor) and not x.numel() and lacks_float64(x.device)):
         return normalise(*args, **kwargs)
     # The sums keep the weight and the bias in autograd's graph.
     return x + sum(each.sum().to(x.dtype) for each in args[1:3] if each is not None)

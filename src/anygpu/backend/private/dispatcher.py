@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -25,6 +25,7 @@ _ALIASES = _Key.CompositeExplicitAutograd, _Key.CompositeExplicitAutogradNonFunc
 _is_included = torch._C._dispatch_tls_is_dispatch_key_included
 _included_keys, _keys_of = torch._C._dispatch_tls_local_include_set, torch._C._dispatch_keys
 _saving_hooks = torch._C._autograd._top_saved_tensors_default_hooks
+is_jit_tracing = torch._C._is_tracing
 _forward_ad = torch.autograd.forward_ad
 _AUTOCAST = _KeySet(_Key.AutocastPrivateUse1)
 #: As bits: the dispatch keys that a plain call may have or lack, and these together with those that it must have.
@@ -143,17 +144,45 @@ def storage_identity(tensor: torch.Tensor) -> int:
 
 
 @contextmanager
+def _without_jit_tracer() -> Iterator[None]:
+    """Under `torch.jit.trace` a size is a tensor, even where the tracer's dispatch key is off."""
+    state = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
+
+
+@contextmanager
 def plain_dispatch() -> Iterator[None]:
     """Hide the caller's modes, autograd and autocast from a trace, and let ours be seen whatever they had excluded."""
     excluded = _KeySet(_Key.ADInplaceOrView)
     for key in ("AutogradFunctionality", "AutogradOther", "AutocastCPU", "AutocastPrivateUse1"):
         excluded = excluded.add(getattr(_Key, key))
     with (
+        _without_jit_tracer() if is_jit_tracing() else nullcontext(),
         torch.utils._python_dispatch._disable_current_modes(),
         torch._C._ForceDispatchKeyGuard(_KeySet(_Key.BackendSelect), excluded),
         torch._C.DisableTorchFunction(),
     ):
         yield
+
+
+def mark_profile(name: str) -> None:
+    """Leaves an event in a running `torch.profiler`. The public way calls two operators, and is far slower."""
+    with torch._C._profiler._RecordFunctionFast(name):
+        pass
+
+
+def script_graphs(scripted: Any) -> Iterator[Any]:
+    """The graph of a TorchScript function, or those of a module's methods and its submodules'."""
+    if isinstance(scripted, torch._C.ScriptFunction):
+        yield scripted.graph
+        return
+    yield from (scripted._get_method(name).graph for name in scripted._method_names())
+    for _, child in torch._C.ModuleDict(scripted).items():
+        yield from script_graphs(child)
 
 
 def without_autocast() -> Any:

@@ -18,6 +18,8 @@ AT_IMPORT: Names = {
         _get_fp32_precision_getter _get_privateuse1_backend_name _set_conj _set_neg _dispatch_keys
         _dispatch_tls_is_dispatch_key_included _dispatch_tls_local_include_set _will_engine_execute_node
         _autograd._top_saved_tensors_default_hooks _len_torch_dispatch_stack DispatchKeySet.raw_repr
+        _is_tracing _get_tracing_state _set_tracing_state _profiler._RecordFunctionFast
+        ModuleDict ScriptFunction ScriptModule._get_method ScriptModule._method_names
         _disabled_torch_function_impl _EnablePythonDispatcher""",
     "torch._C:DispatchKey": """ADInplaceOrView AutocastCPU AutocastPrivateUse1 Autograd AutogradFunctionality
         AutogradOther BackendSelect CPU CompositeExplicitAutograd CompositeExplicitAutogradNonFunctional

@@ -19,6 +19,7 @@ _LEGACY_KINDS = "BFloat16", "Bool", "Byte", "Char", "Double", "Float", "Half", "
 @wrap("torch.distributed.DeviceMesh", "__init__", ALIAS, optional=True)
 @wrap("torch.distributed", "init_process_group new_group", ALIAS, optional=True)
 @wrap("torch.amp.autocast_mode", "_cast", ALIAS)  # for `custom_fwd`
+@wrap("torch.jit._serialization", "validate_map_location", ALIAS, optional=True)  # for `torch.jit.load`
 @wrap("torch.storage", "_to", ALIAS)  # for `torch.load`
 @wrap("torch.utils._device.DeviceContext", "__init__", ALIAS)  # for `with torch.device` and `set_default_device`
 @wrap("torch._C._nn", "_parse_to", ALIAS)  # for `Module.to`

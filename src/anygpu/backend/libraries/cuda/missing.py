@@ -13,6 +13,7 @@ from anygpu.backend.patches.registry import ALIAS, replace, wrap
 
 _GRAPHS = "CUDA graphs", "torch.compile(model) fuses and replays a model's kernels instead"
 _EXTENSIONS = "compiled CUDA extensions", "anygpu.cuda_kernel runs a kernel's source on any device"
+_SENSORS = "access to a chip's sensors", "use torch.profiler, torch.cuda.memory_reserved() or your vendor's monitor"
 _BUILDER = "torch.utils.cpp_extension"
 
 
@@ -31,6 +32,12 @@ def _refuse(used: str, feature: str, remedy: str) -> NoReturn:
 def _without_graphs(_: object, path: str) -> Callable[..., NoReturn]:
     """Raises an error that names CUDA graphs as missing."""
     return lambda *args, **kwargs: _refuse(path.removesuffix(".__new__"), *_GRAPHS)
+
+
+@replace("torch.cuda", "clock_rate device_memory_used memory_usage power_draw temperature utilization", ALIAS)
+def _without_sensors(_: object, path: str) -> Callable[..., NoReturn]:
+    """Raises an error that names the chip's sensors as missing. The original would ask NVIDIA's driver."""
+    return lambda *args, **kwargs: _refuse(path, *_SENSORS)
 
 
 # PyTorch's C++ looks this function up by name before it first touches CUDA.

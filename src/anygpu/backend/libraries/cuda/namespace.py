@@ -15,7 +15,7 @@ import torch
 from anygpu.backend.device import devices, generators, module
 from anygpu.backend.device.devices import DeviceLike
 from anygpu.backend.library import is_ours
-from anygpu.backend.patches.registry import ALIAS, replace, wrap
+from anygpu.backend.patches.registry import ALIAS, replace
 from anygpu.runtime import discovery
 
 #: `torch.cuda` has these, and all that its submodules have.
@@ -128,12 +128,3 @@ def _default_generators(*_: object) -> _DefaultGenerators:
 def _without_effect(*_: object) -> Callable[..., None]:
     """Does nothing. It would leave a mark for NVIDIA's profilers, or free memory that other processes share."""
     return lambda *args, **kwargs: None
-
-
-@wrap("torch.autograd.profiler.profile", "__init__", ALIAS)
-def _profile_the_host(init: Callable[..., None], profile: Any, *args: Any, **kwargs: Any) -> None:
-    """Profiles the host alone, where PyTorch would call CUDA's profiler. `torch.anygpu.profile` times kernels."""
-    if kwargs.get("use_device") == "cuda" or kwargs.get("use_cuda"):
-        kwargs = {name: value for name, value in kwargs.items() if name not in ("use_device", "use_cuda")}
-        kwargs["use_cpu"] = True
-    init(profile, *args, **kwargs)

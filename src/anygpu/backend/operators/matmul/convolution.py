@@ -53,6 +53,12 @@ def _forward(call: Call, x: Node, weight: Node, bias: Node | None, *settings: An
     return result
 
 
+@decomposes(aten._convolution)
+def _recorded(*args: Any) -> torch.Tensor:
+    """The form that `torch.jit.trace` records. Its further arguments are cuDNN's switches."""
+    return aten.convolution.default(*args[:9])
+
+
 @decomposes(aten._conv_depthwise2d, aten.conv_depthwise3d)
 def _depthwise(x: torch.Tensor, weight: torch.Tensor, taps: Any, bias: Any, *geometry: Any) -> torch.Tensor:
     return aten.convolution.default(x, weight, bias, *geometry, False, [0] * len(taps), x.size(1))
