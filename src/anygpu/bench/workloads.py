@@ -191,7 +191,7 @@ class ModelFile:
         specification = importlib.util.find_spec(self.path.stem) if found else None
         if specification is None or specification.origin != str(self.path):
             loader = importlib.machinery.SourceFileLoader(f"model_{self.digest}", str(self.path))
-            specification = importlib.util.spec_from_file_location(loader.name, self.path, loader=loader)  # type: ignore[arg-type]
+            specification = importlib.util.spec_from_file_location(loader.name, self.path, loader=loader)
         assert specification and specification.loader
         module = sys.modules[specification.name] = importlib.util.module_from_spec(specification)
         specification.loader.exec_module(module)

@@ -68,7 +68,7 @@ def _split(x: Value) -> tuple[Value, Value]:
     digits, bias = (52, 1022) if x.dtype is float64 else (23, 126)
     given, field = x.view(x.dtype.bits), 2 * bias + 3
     # By their bits, since some chips take subnormal operands for zero.
-    size = given & x.dtype.bits.highest >> 1
+    size = given & (1 << 8 * x.dtype.size - 1) - 1
     is_subnormal = size < 1 << digits
     bits = where(is_subnormal, size.to(x.dtype).view(size.dtype) | given ^ size, given)
     exponent = (bits >> digits & field).to(int32) - where(is_subnormal, 2 * bias + digits, bias)
