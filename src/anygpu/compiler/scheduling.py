@@ -44,9 +44,8 @@ def _work(kernels: Sequence[Kernel], kept: Collection[Storage]) -> Work:
             made_here.update(step.writes)
         accesses = [(each, False) for each in step.reads - made_here] + [(each, True) for each in step.writes]
         for storage, is_write in (access for access in accesses if access[0] in kept):
-            moved[storage, is_write] = min(
-                storage.length, moved.get((storage, is_write), 0) + (visits or storage.length)
-            )
+            whole = step.most_read(storage) if isinstance(step, Producer) and not is_write else storage.length
+            moved[storage, is_write] = min(storage.length, moved.get((storage, is_write), 0) + (visits or whole))
         made_here.update(step.writes)
     byte_count = sum(count * storage.dtype.size for (storage, _), count in moved.items())
     origins = dict.fromkeys(origin for step in steps for origin in step.origins)

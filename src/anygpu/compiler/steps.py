@@ -146,6 +146,10 @@ class Producer(Step, ABC):
     @abstractmethod
     def operations(self) -> int: ...
 
+    def most_read(self, storage: Storage) -> int:
+        """How many of the storage's elements it can need."""
+        return storage.length
+
     @abstractmethod
     def call(self, epilogue: LaterStores, kept: Container[Storage], capabilities: Capabilities) -> KernelCall:
         """The kernel's call, with the epilogue fused in. Only stores to `kept` storages reach memory."""

@@ -3,9 +3,14 @@
 import math
 from itertools import pairwise
 
+import offline
 import pytest
 import torch
-from support import NATIVE, assert_matches_cpu
+from offline import meta
+from support import MINIMAL, NATIVE, assert_matches_cpu
+
+from anygpu.backend.operators.attention.ranges import attention_in_ranges
+from anygpu.compiler.steps import storages_of
 
 aten = torch.ops.aten
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
@@ -60,6 +65,33 @@ def test_packed_sequences_with_a_window():
     assert_matches_cpu(attend, *operands((30, 2), (41, 2)), starts(0, 4, 21, 30), starts(0, 4, 29, 41), **CLOSE)
 
 
+@pytest.mark.parametrize("device", [NATIVE, MINIMAL])
+def test_long_packed_sequences_with_padding(device):
+    """They have hidden, partial and full blocks."""
+    varlen = pytest.importorskip("torch.nn.attention.varlen")
+
+    def attend(*tensors):
+        if tensors[0].is_cpu:
+            output, totals = packed(*tensors, left=300, right=0)
+        else:
+            options = {"window_size": (300, 0), "return_aux": varlen.AuxRequest(lse=True)}
+            output, totals = varlen.varlen_attn(*tensors, 420, 450, **options)
+        # The padding's rows count too, and must change no gradient.
+        output = torch.cat([output, output.new_zeros(540 - len(output), 2, 16)])
+        return output, totals[:, :520].detach()
+
+    tensors = *operands((540, 2), (560, 2)), starts(0, 70, 490, 520), starts(0, 70, 520, 555)
+    assert_matches_cpu(attend, *tensors, device=device, **CLOSE)
+
+
+def test_ranges_of_keys_store_nothing_for_each_pair():
+    length = 1 << 16
+    operand, bound = meta(1, 4, length, 64, dtype=torch.float16), meta(1, 1, length, dtype=torch.int32)
+    arguments = *[operand] * 3, *[bound] * 3, meta(1, 4, 1), None, 0.0, 0.125
+    calls = offline.calls(offline.nvidia((8, 6)), attention_in_ranges, *arguments)
+    assert max(each.length for call in calls for each in storages_of(call)) == operand.numel()
+
+
 def test_a_paged_cache_with_alibi_ignores_what_is_not_in_use():
     (query, *caches), slopes, counts = operands((3, 2), (4, 8, 2)), torch.tensor([0.5, 0.25]), starts(11, 5)
     for cache in caches:
@@ -97,11 +129,13 @@ def test_efficient_attention_of_packed_sequences():
     assert_matches_cpu(attend, *operands((30, 2), (41, 2)), starts(0, 4, 21, 30), starts(0, 4, 29, 41), **CLOSE)
 
 
-def test_both_passes_drop_the_same_weights():
+@pytest.mark.parametrize("window", [None, 16])
+def test_both_passes_drop_the_same_weights(window):
     """With the identity for values, the output shows the weights, and the values' gradient their transpose."""
-    query, key, _ = (each.to(NATIVE) for each in operands((1, 2, 16), (1, 2, 16)))
-    value = torch.eye(16).repeat(1, 2, 1, 1).to(NATIVE).requires_grad_()
-    weights = aten._scaled_dot_product_flash_attention(query, key, value, 0.5)[0]
+    query, key, _ = (each.to(NATIVE) for each in operands((2, 16, 1), (2, 16, 1)))
+    value = torch.eye(16).repeat(2, 1, 1)[:, :, None].to(NATIVE).requires_grad_()
+    options = None, None, 16, 16, 0.5, False, False
+    weights = aten._flash_attention_forward(query, key, value, *options, window_size_left=window)[0]
     weights.backward(value.detach())
     assert 0.4 < (weights == 0).float().mean() < 0.6
-    torch.testing.assert_close(value.grad, weights.mT, **CLOSE)
+    torch.testing.assert_close(value.grad, weights.transpose(1, 3), **CLOSE)

@@ -63,7 +63,7 @@ def check(functions, tensors, device=NATIVE, *, dtype=None, block=128, attend=fl
 
     found = results(ours, tensors, device, dtype=dtype, **options)
     for actual, expected in zip(found, results(exact, tensors, "cpu", dtype=torch.float64, **options), strict=True):
-        bound = 2e-5 if dtype is None else 4 * torch.finfo(dtype).eps
+        bound = {None: 2e-5, torch.float64: 1e-12}.get(dtype) or 4 * torch.finfo(dtype).eps
         assert (actual - expected).norm() <= bound * expected.norm()
 
 
@@ -230,8 +230,12 @@ def test_it_matches_pytorch_on_the_cpu_with_peaks_and_shared_keys():
 
 
 @exhaustive
-@pytest.mark.parametrize("block", [64, 20])
-def test_blocks_that_are_not_listed_are_not_seen(block):
+@pytest.mark.parametrize(
+    ("block", "dtype", "compiles"),
+    [(64, None, False), (20, None, False), (64, torch.float64, False), (64, torch.float64, True)],
+)
+def test_blocks_that_are_not_listed_are_not_seen(block, dtype, compiles):
+    """float64 takes the unfused path."""
     count = -(-150 // block)
     lists = (
         torch.ones(1, 1, count, dtype=torch.int32),
@@ -243,7 +247,8 @@ def test_blocks_that_are_not_listed_are_not_seen(block):
     def attend(query, key, value, score, _, *others, **options):
         return flex_attention(query, key, value, score, blocks, *others, **options)
 
-    check(functions, [*operands(), torch.randn(150)], attend=attend)
+    wrap = torch.compile(fullgraph=True) if compiles else lambda function: function
+    check(functions, [*operands(), torch.randn(150)], dtype=dtype, attend=wrap(attend))
 
 
 @slow
@@ -290,6 +295,8 @@ def test_bad_input():
         flex_attention(*tensors, score).cpu()
     with pytest.raises(Exception, match="does not suit 2 batches and 4 heads"):
         flex_attention(*tensors, block_mask=create_block_mask(window, 3, None, 150, 150, device=NATIVE))
+    with pytest.raises(Exception, match="block_mask is on cpu"):
+        flex_attention(*tensors, block_mask=create_block_mask(window, None, None, 150, 150, device="cpu"))
     with pytest.raises(Exception, match="only CUDA has"):
         flex_attention(*tensors, kernel_options={"BACKEND": "FLASH"})
 

@@ -166,6 +166,14 @@ def test_wrong_arguments_raise_as_on_the_cpu(b, ends, message):
         torch._grouped_mm(torch.ones(8, 8).to(NATIVE), b.to(NATIVE), ends.to(NATIVE))
 
 
+@pytest.mark.exhaustive
+def test_a_profile_counts_no_more_matrices_than_rows():
+    x, weights, ends = (each.to(NATIVE) for each in (torch.ones(2, 16), torch.ones(5, 16, 24), offsets(0, 1, 1, 2, 2)))
+    with torch.anygpu.profile() as profile:
+        result = torch._grouped_mm(x, weights, ends)
+    assert [each.bytes for each in profile.kernels] == [sum(each.nbytes for each in (x, weights[:2], ends, result))]
+
+
 def of_experts(rows, dtype=bfloat16):
     """A layer's product, and that of its weights' gradient."""
     x, ends = meta(rows, 2048, dtype=dtype), meta(128, dtype=torch.int32)

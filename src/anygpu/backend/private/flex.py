@@ -44,16 +44,23 @@ class Arguments(NamedTuple):
         """The counts and numbers of the partial blocks of keys, and of any full ones."""
         return [each for each in self.block_mask[2:6] if each is not None]
 
+    def with_mask(self, function: Any, captured: tuple[Any, ...], block_size: tuple[int, int]) -> Arguments:
+        return self._replace(block_mask=(*self.block_mask[:-3], *block_size, function), mask_captured=captured)
 
-def serve(server: Callable[[Arguments], Any]) -> None:
-    """Offers the device's calls to `server`. If that gives None, PyTorch computes them from separate operators."""
+
+def serve(server: Callable[[Arguments], Any], for_unfused: Callable[[Arguments], Arguments]) -> None:
+    """Offers the device's calls to `server`. If that gives None, PyTorch computes them from separate operators.
+
+    It then gets the arguments through `for_unfused`.
+    """
 
     def register(module: Any) -> None:
         operator = module.flex_attention
 
         def kernel(unfused: Callable[..., Any]) -> Callable[..., Any]:
             def run(*arguments: Any) -> Any:
-                return server(Arguments(*arguments)) or unfused(*arguments)
+                given = Arguments(*arguments)
+                return server(given) or unfused(*for_unfused(given))
 
             hide_from_dynamo(run)
             return run

@@ -48,6 +48,13 @@ class GroupedProduct(Product):
     def reads(self) -> set[Storage]:
         return super().reads | {self.ends}
 
+    def most_read(self, storage: Storage) -> int:
+        """Each row uses one group's matrix."""
+        attempt, shape = self.attempts[0], Shape(*map(volume, self.axes))
+        if self.divides_rows and storage is attempt.b.storage and storage is not attempt.a.storage:
+            return min(shape.batch, shape.rows) * shape.columns * shape.depth
+        return storage.length
+
     def call(self, epilogue: LaterStores, kept: Container[Storage], capabilities: Capabilities) -> KernelCall:
         plain, shape = super().call(epilogue, kept, capabilities), Shape(*map(volume, self.axes))
         schedule, grid, a, b, output = plain.arguments

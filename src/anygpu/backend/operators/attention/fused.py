@@ -41,12 +41,12 @@ def empty_rows(like: torch.Tensor, size: int) -> torch.Tensor:
 
 
 @torch.library.register_fake(FORWARD)
-def _forward_shapes(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *options: Any) -> Any:
+def forward_shapes(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *options: Any) -> Any:
     return empty_rows(query, value.shape[3]), query.new_empty((*query.shape[:3], 2), dtype=torch.float32)
 
 
 @torch.library.register_fake(BACKWARD)
-def _backward_shapes(upstream: torch.Tensor, *arguments: Any) -> Any:
+def backward_shapes(upstream: torch.Tensor, *arguments: Any) -> Any:
     return tuple(empty_rows(operand, operand.shape[3]) for operand in arguments[:3])
 
 
@@ -122,28 +122,35 @@ def checked_options(query: Node, key: Node, value: Node, arguments: Sequence[Any
     return options
 
 
-def check_saved(upstream: Node, query: Node, value: Node, output: Node, softmax: Node) -> None:
-    require(upstream.shape == output.shape == (*query.shape[:3], value.shape[3]))
-    require(softmax.shape == (*query.shape[:3], 2) and upstream.dtype is output.dtype is query.dtype)
-    require(softmax.dtype is float32)
-
-
 def proven(query: Node, value: Node, options: attention.Options) -> Capabilities:
     return proven_for(attention.sizes_of(query, value, options), query.dtype, query.graph.capabilities)
 
 
-@lowers(FORWARD, meta=_forward_shapes)
-def _forward(call: Call, query: Node, key: Node, value: Node, *options: Any) -> tuple[Node, Node]:
-    checked = checked_options(query, key, value, options)
-    return attention.attend(query, key, value, checked, call.empty(call.result[0]), proven(query, value, checked))
+def add_forward(call: Call, operands: Sequence[Node], options: attention.Options) -> tuple[Node, Node]:
+    query, key, value = operands
+    return attention.attend(query, key, value, options, call.empty(call.result[0]), proven(query, value, options))
 
 
-@lowers(BACKWARD, meta=_backward_shapes)
-def _backward(
-    call: Call, upstream: Node, query: Node, key: Node, value: Node, output: Node, softmax: Node, *options: Any
+def add_backward(
+    call: Call, saved: Sequence[Node], options: attention.Options, of_totals: Node | None = None
 ) -> list[Node]:
-    checked = checked_options(query, key, value, options)
-    check_saved(upstream, query, value, output, softmax)
-    like = [call.empty(result) for result in call.result]
-    capabilities = proven(query, value, checked)
-    return attention.gradients(upstream, (query, key, value), output, softmax, checked, like, capabilities)
+    """`of_totals` is the gradient of each row's log-sum-exp."""
+    upstream, query, key, value, output, softmax = saved
+    require(upstream.shape == output.shape == (*query.shape[:3], value.shape[3]))
+    require(softmax.shape == (*query.shape[:3], 2) and upstream.dtype is output.dtype is query.dtype)
+    require(softmax.dtype is float32)
+    require(of_totals is None or (of_totals.shape == query.shape[:3] and of_totals.dtype is float32))
+    like, capabilities = [call.empty(result) for result in call.result], proven(query, value, options)
+    given = upstream, (query, key, value), output, softmax, options, like, capabilities
+    return attention.gradients(*given, of_totals=of_totals)
+
+
+@lowers(FORWARD, meta=forward_shapes)
+def _forward(call: Call, query: Node, key: Node, value: Node, *options: Any) -> tuple[Node, Node]:
+    return add_forward(call, (query, key, value), checked_options(query, key, value, options))
+
+
+@lowers(BACKWARD, meta=backward_shapes)
+def _backward(call: Call, *arguments: Any) -> list[Node]:
+    _, query, key, value, _, _, *options = arguments
+    return add_backward(call, arguments[:6], checked_options(query, key, value, options))

@@ -1,7 +1,7 @@
 """The flash and memory-efficient attention operators, which PyTorch has for CUDA alone, on the fused kernels.
 
 `varlen_attn`, context parallelism and libraries that want each row's log-sum-exp call these directly. Windows and
-packed sequences become a mask, whose empty blocks the kernels skip. Operands have their heads after their positions.
+packed sequences become a range of keys for each query. Operands have their heads after their positions.
 """
 
 from __future__ import annotations
@@ -14,8 +14,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from anygpu.backend.device import devices
 from anygpu.backend.library import aten, kernel
-from anygpu.backend.operators.attention import fused
+from anygpu.backend.operators.attention import fused, sdpa
+from anygpu.backend.operators.attention.ranges import Ranges, attention_in_ranges, attention_in_ranges_backward
 
 #: The memory-efficient operator's codes for a causal mask that starts at the first key, or ends at the last.
 _FROM_FIRST, _TO_LAST = 1, 2
@@ -36,6 +38,8 @@ class _Pairs(NamedTuple):
     right: int | None
     #: Whether a sequence's last query has its last key, and not the first the first.
     aligns_ends: bool
+    #: ALiBi's, by head, or by sequence and head.
+    slopes: Tensor | None = None
 
 
 def _sequences(starts: Tensor, length: int) -> tuple[Tensor, Tensor]:
@@ -45,36 +49,42 @@ def _sequences(starts: Tensor, length: int) -> tuple[Tensor, Tensor]:
     return numbers, positions - starts[numbers]
 
 
-def _visible(pairs: _Pairs, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
-    """The mask, and each query's own key."""
-    places, keys = (torch.arange(each.size(1), device=query.device) for each in (query, key))
-    first, query_count, key_count = 0, query.size(1), places.new_full((1, 1), key.size(1))
+def _ranges(pairs: _Pairs, query: Tensor, key: Tensor) -> Ranges:
+    places = torch.arange(query.size(1), dtype=torch.int32, device=query.device)
+    first, query_count, key_count = places.new_zeros(1), places.new_full((1,), len(places)), pairs.key_counts
+    slopes = None if pairs.slopes is None else pairs.slopes.float().reshape(-1, query.size(2), 1)
     if pairs.query_starts is not None and pairs.key_starts is not None:
         numbers, places = _sequences(pairs.query_starts, query.size(1))
-        first, query_count = pairs.key_starts[numbers], pairs.query_starts.diff()[numbers]  # type: ignore[assignment]
-        key_count = (pairs.key_starts.diff() if pairs.key_counts is None else pairs.key_counts)[numbers][None]
-    elif pairs.key_counts is not None:
-        key_count = pairs.key_counts[:, None]
+        first, query_count = pairs.key_starts[numbers], pairs.query_starts.diff()[numbers]
+        key_count = (pairs.key_starts.diff() if key_count is None else key_count)[numbers][None]
+        # Padding after the last sequence sees nothing.
+        key_count = key_count * (places < query_count)
+        slopes = slopes if slopes is None or len(slopes) == 1 else slopes[numbers].permute(2, 1, 0)
+    else:
+        key_count = places.new_full((1, 1), key.size(1)) if key_count is None else key_count[:, None]
     own = first + places + (key_count - query_count) * pairs.aligns_ends
-    low, high = first + torch.zeros_like(own), (first + key_count).expand_as(own)
-    low = low if pairs.left is None else low.maximum(own - pairs.left)
-    high = high if pairs.right is None else high.minimum(own + pairs.right + 1)
-    return (keys >= low[:, None, :, None]) & (keys < high[:, None, :, None]), own[:, None, :, None]
+    low, high = first.expand_as(own), (first + key_count).expand_as(own)
+    # A wider window hides nothing more, and might overflow.
+    left, right = (size and min(size, query.size(1) + key.size(1)) for size in (pairs.left, pairs.right))
+    low = low if left is None else low.maximum(own - left)
+    high = high if right is None else high.minimum(own + (right + 1))
+    return Ranges(low[:, None].int(), high[:, None].int(), own[:, None].int(), slopes)
 
 
 class _Options(NamedTuple):
-    """As the fused operators take them."""
-
     mask: Tensor | None
     seed: Tensor | None
     dropout: float
     is_causal: bool
     scale: float
+    #: In place of a mask and causality.
+    ranges: Ranges | None = None
 
     @property
     def unit(self) -> float:
         """What turns the kernels' peaks into scaled scores."""
-        return 1 if self.mask is not None and self.mask.is_floating_point() else self.scale
+        added = self.ranges.slopes if self.ranges else self.mask
+        return 1 if added is not None and added.is_floating_point() else self.scale
 
 
 def _options(
@@ -82,14 +92,21 @@ def _options(
 ) -> _Options:
     if (pairs.query_starts is None) != (pairs.key_starts is None):
         raise RuntimeError("packed sequences need the starts of both their queries and their keys")
-    is_plain = pairs.query_starts is None and pairs.key_counts is None and pairs.left is None
-    is_causal = is_plain and pairs.right == 0 and (query.size(1) == key.size(1) or not pairs.aligns_ends)
-    mask = bias
-    if not (is_causal or (is_plain and pairs.right is None)):
-        visible, _ = _visible(pairs, query, key)
-        mask = visible if bias is None else torch.where(visible, bias, -math.inf)
+    if query.dtype not in sdpa.DTYPES:
+        raise RuntimeError(f"fused attention takes float32, float16 and bfloat16, but got {query.dtype}")
+    device = devices.opened(query.device.index)
+    if not sdpa.is_trusted(device, query.dtype):
+        raise RuntimeError("fused attention is turned off for this driver; call scaled_dot_product_attention")
     scale = query.size(-1) ** -0.5 if scale is None else scale
-    return _Options(mask, seed if dropout else None, dropout, is_causal, scale)
+    options = _Options(bias, seed if dropout else None, dropout, False, scale)
+    if all(each is None for each in (pairs.query_starts, pairs.key_counts, pairs.left, pairs.slopes)):
+        is_causal = pairs.right == 0 and (query.size(1) == key.size(1) or not pairs.aligns_ends)
+        if is_causal or pairs.right is None:
+            return options._replace(is_causal=is_causal)
+    ranges = _ranges(pairs, query, key)
+    if bias is None and sdpa.is_trusted_with_functions(device):
+        return options._replace(ranges=ranges)
+    return options._replace(mask=ranges.as_mask(key.size(1), bias))
 
 
 def _seeds(like: Tensor, dropout: float) -> Tensor:
@@ -105,7 +122,11 @@ def _turned(*tensors: Tensor) -> list[Tensor]:
 
 def _attend(operands: Sequence[Tensor], options: _Options, if_unseen: float) -> tuple[Tensor, Tensor]:
     """The output and the log-sum-exps. A query that sees no key gets zeros and `if_unseen`."""
-    output, softmax = fused.FORWARD(*_turned(*operands), *options)
+    if options.ranges:
+        numbers = options.seed, options.dropout, options.scale
+        output, softmax = attention_in_ranges(*_turned(*operands), *options.ranges, *numbers)
+    else:
+        output, softmax = fused.FORWARD(*_turned(*operands), *options[:-1])
     peaks, totals = softmax.unbind(-1)
     is_unseen = peaks == torch.finfo(peaks.dtype).min
     return output.transpose(1, 2), torch.where(is_unseen, if_unseen, peaks * options.unit + totals * math.log(2))
@@ -114,8 +135,11 @@ def _attend(operands: Sequence[Tensor], options: _Options, if_unseen: float) -> 
 def _gradients(
     upstream: Tensor, operands: Sequence[Tensor], output: Tensor, totals: Tensor, options: _Options
 ) -> list[Tensor]:
-    softmax = pad((totals / options.unit)[..., None], (0, 1))
-    return _turned(*fused.BACKWARD(*_turned(upstream, *operands, output), softmax, *options))
+    saved = *_turned(upstream, *operands, output), pad((totals / options.unit)[..., None], (0, 1))
+    if options.ranges:
+        numbers = options.seed, options.dropout, options.scale
+        return _turned(*attention_in_ranges_backward(*saved, *options.ranges, *numbers))
+    return _turned(*fused.BACKWARD(*saved, *options[:-1]))
 
 
 def _in_use(cache: Tensor, starts: Tensor | None, counts: Tensor) -> Tensor:
@@ -131,7 +155,8 @@ def _in_use(cache: Tensor, starts: Tensor | None, counts: Tensor) -> Tensor:
 def _flash_pairs(starts: Sequence[Tensor | None], is_causal: bool, named: dict[str, Any]) -> _Pairs:
     sizes = named.get("window_size_left"), named.get("window_size_right")
     left, right = (None if size is None or size < 0 else size for size in sizes)
-    return _Pairs(starts[0], starts[1], named.get("seqused_k"), left, 0 if is_causal else right, aligns_ends=True)
+    sides = left, 0 if is_causal else right
+    return _Pairs(starts[0], starts[1], named.get("seqused_k"), *sides, True, named.get("alibi_slopes"))
 
 
 @kernel(aten._flash_attention_forward.default)
@@ -147,7 +172,7 @@ def _flash(
     _, _, dropout, is_causal, wants_weights = args
     if wants_weights:
         raise NotImplementedError("flash attention on anygpu has no debug mask")
-    is_packed, table, slopes = query_starts is not None, named.get("block_table"), named.get("alibi_slopes")
+    is_packed, table = query_starts is not None, named.get("block_table")
     if table is not None:
         # Entries beyond a sequence's keys may hold anything.
         key, value = (each[table.clamp(0, len(each) - 1)].flatten(1, 2) for each in (key, value))
@@ -156,16 +181,10 @@ def _flash(
             key, value = key.flatten(0, 1), value.flatten(0, 1)
     if is_packed:
         query, key, value = query[None], key[None], value[None]
-    pairs, bias, seeds = _flash_pairs((query_starts, key_starts), is_causal, named), None, _seeds(query, dropout)
+    pairs, seeds = _flash_pairs((query_starts, key_starts), is_causal, named), _seeds(query, dropout)
     if pairs.key_counts is not None:
         key, value = (_in_use(each, key_starts, pairs.key_counts) for each in (key, value))
-    if slopes is not None:
-        by_row = query_starts is not None and slopes.ndim == 2
-        slopes = slopes[_sequences(query_starts, query.size(1))[0]].T if by_row else slopes[..., None]  # type: ignore[arg-type]
-        bias = (
-            -slopes[..., None] * (_visible(pairs, query, key)[1] - torch.arange(key.size(1), device=key.device)).abs()
-        )
-    options = _options(query, key, pairs, bias, seeds[0], dropout, named.get("scale"))
+    options = _options(query, key, pairs, None, seeds[0], dropout, named.get("scale"))
     results = _attend((query, key, value), options, math.inf)
     state = seeds.view(torch.uint64)
     return *(each[0] if is_packed else each for each in results), state, state.new_zeros(()), query.new_empty(0)
@@ -273,7 +292,7 @@ def _efficient_backward(upstream: Tensor, *args: Any, **named: Any) -> tuple[Any
         totals = totals[..., : query.size(1)]
     else:
         numbers, places = _sequences(query_starts, query.size(1))
-        totals = totals[numbers, :, places].T[None]
+        totals = totals[numbers, :, places.clamp_max(totals.size(2) - 1)].T[None]
     arguments = upstream, operands, output, totals, _options(query, key, pairs, bias, seed, dropout, named.get("scale"))
     of_bias = (
         _bias_gradient(*arguments).sum_to_size(bias.shape).to(bias.dtype) if wants_bias and bias is not None else None

@@ -19,7 +19,7 @@ from anygpu.families import first_use
 from anygpu.families.attention import record, settings
 from anygpu.families.safeguards import is_barred
 from anygpu.runtime.device import Device
-from anygpu.runtime.findings import FUSED_ATTENTION
+from anygpu.runtime.findings import FUSED_ATTENTION, PAIR_FUNCTIONS
 
 _OP = aten.scaled_dot_product_attention.default
 DTYPES = torch.float32, torch.float16, torch.bfloat16
@@ -64,6 +64,12 @@ def is_trusted(device: Device, dtype: torch.dtype) -> bool:
         first_use.settle(device, record.first_use(dtype_of(dtype), bool(device.capabilities.instructions)))
     turned_off = device.capabilities.turned_off
     return not turned_off or not (FUSED_ATTENTION in turned_off or is_barred(record.ATTENTION.name, turned_off))
+
+
+def is_trusted_with_functions(device: Device) -> bool:
+    """For a device that `is_trusted`."""
+    first_use.settle(device, record.WITH_FUNCTIONS)
+    return PAIR_FUNCTIONS not in device.capabilities.turned_off
 
 
 def _can_fuse(query: torch.Tensor, key: torch.Tensor, is_trained: bool) -> bool:

@@ -15,18 +15,12 @@ from anygpu.backend.device import devices
 from anygpu.backend.library import NAME
 from anygpu.backend.operators.attention import sdpa
 from anygpu.backend.operators.attention.flex import fused, programs
+from anygpu.backend.operators.attention.flex.blocks import checked_lists, with_lists_in_mask_function
 from anygpu.backend.operators.attention.flex.captured import GRADIENTS
 from anygpu.backend.patches.registry import IMPORT, wrap
 from anygpu.backend.private import flex
 from anygpu.backend.private.compilation import hide_from_dynamo
-from anygpu.compiler.index import ceil_div
-from anygpu.families import first_use
-from anygpu.families.attention import record
 from anygpu.families.attention.settings import LARGEST_HEAD
-from anygpu.runtime.findings import PAIR_FUNCTIONS
-
-#: The side of the one block that PyTorch makes up for a call without a `BlockMask`.
-_EVERYTHING = 1 << 30
 
 
 class FlexAttention(torch.autograd.Function):
@@ -57,22 +51,6 @@ class FlexAttention(torch.autograd.Function):
 hide_from_dynamo(FlexAttention.backward)
 
 
-def _block_lists(arguments: flex.Arguments) -> list[Tensor]:
-    """With three dimensions of rows. Kernels trust their shapes."""
-    if min(arguments.block_size) >= _EVERYTHING:
-        return []
-    lists = [each[(None,) * (3 + place % 2 - each.ndim)] for place, each in enumerate(arguments.block_lists)]
-    batch, heads, queries, _ = arguments.query.shape
-    rows = lists[0].shape
-    fits = len(rows) == 3 and rows[0] in (1, batch) and rows[1] in (1, heads)
-    if not (fits and rows[2] >= ceil_div(queries, arguments.block_size[0]) and all(e.shape[:3] == rows for e in lists)):
-        raise ValueError(
-            f"a block_mask with lists of the shapes {[tuple(each.shape) for each in lists]} does not suit {batch} "
-            f"batches and {heads} heads of {queries} queries; create it for these sizes"
-        )
-    return lists
-
-
 def _attend(arguments: flex.Arguments) -> tuple[Tensor, Tensor, Tensor] | None:
     query, key, value = arguments[:3]
     if arguments.kernel_options.get("BACKEND") == "FLASH":
@@ -91,21 +69,20 @@ def _attend(arguments: flex.Arguments) -> tuple[Tensor, Tensor, Tensor] | None:
     if trains_captured and flex.has_own_gradients(arguments.score_function):
         return None
     device = devices.opened(query.device.index)
-    if not sdpa.is_trusted(device, query.dtype):
+    if not (sdpa.is_trusted(device, query.dtype) and sdpa.is_trusted_with_functions(device)):
         return None
-    first_use.settle(device, record.WITH_FUNCTIONS)
     number, captured = programs.find(arguments, device.capabilities)
-    if number is None or PAIR_FUNCTIONS in device.capabilities.turned_off:
+    if number is None:
         return None
     key, value = (each.to(query.dtype) for each in (key, value))
     if key.size(0) != query.size(0):
         key, value = (each.expand(query.size(0), -1, -1, -1) for each in (key, value))
     tensors = [each for each in captured if isinstance(each, Tensor)]
-    options = _block_lists(arguments), arguments.block_size, captured[len(tensors) :], number, float(arguments.scale)
+    options = checked_lists(arguments), arguments.block_size, captured[len(tensors) :], number, float(arguments.scale)
     return FlexAttention.apply(options, query, key, value, *tensors)
 
 
-flex.serve(_attend)
+flex.serve(_attend, with_lists_in_mask_function)
 
 
 @wrap(flex.PUBLIC, "_validate_device", IMPORT, after=flex.PUBLIC)

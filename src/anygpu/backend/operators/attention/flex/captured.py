@@ -7,13 +7,14 @@ from plain products, a slab at a time, and autograd adds them up in a fixed orde
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from anygpu.backend.library import KEY, NAME, library
+from anygpu.backend.operators.attention.flex.blocks import Blocks, is_shown
 from anygpu.backend.operators.attention.flex.fused import OPTIONS, SAVED
 from anygpu.backend.operators.attention.flex.programs import LEADING_ARGUMENTS, PROGRAMS, is_lookup
 from anygpu.backend.operators.attention.flex.slabs import on_every_pair, slabs
@@ -47,32 +48,15 @@ class _Guarded(fx.Interpreter):
         return value
 
 
-class _Blocks:
-    """A `BlockMask`'s lists as tables: of the partial blocks, and of any full ones."""
-
-    def __init__(self, lists: Sequence[Tensor], size: Sequence[int], keys: int) -> None:
-        self._size, self._keys, self._tables, across = size, keys, list[Tensor](), ceil_div(keys, size[1])
-        for counts, numbers in zip(lists[::2], lists[1::2], strict=True):
-            is_counted = torch.arange(numbers.size(3), device=numbers.device) < counts[..., None]
-            places = torch.where(is_counted & (numbers >= 0) & (numbers < across), numbers, across).long()
-            table = counts.new_zeros((*counts.shape, across + 1), dtype=torch.bool).scatter_(3, places, True)
-            self._tables.append(table[..., :across])
-        self._is_listed = torch.cat(self._tables).flatten(0, 1).any(0).cpu() if lists else None
-
-    def keys_of(self, queries: slice) -> slice | None:
-        """From the first key that the queries may see to the last."""
-        if self._is_listed is None:
-            return slice(0, self._keys)
-        (down, across), rows = self._size, self._is_listed
-        listed = rows[queries.start // down : ceil_div(queries.stop, down)].any(0).nonzero().flatten().tolist()
-        return slice(listed[0] * across, (listed[-1] + 1) * across) if listed else None
-
-    def shown(self, is_seen: Tensor, queries: Tensor, keys: Tensor) -> Tensor:
-        """`is_seen` is what the mask function says."""
-        if not self._tables:
-            return is_seen
-        partial, *full = (table[:, :, queries // self._size[0]][..., keys // self._size[1]] for table in self._tables)
-        return partial & is_seen | full[0] if full else partial & is_seen
+def _rectangles(shape: Sequence[int], blocks: Blocks | None) -> Iterator[tuple[slice, slice]]:
+    """Slabs of queries, each with the keys from the first that it may see to the last."""
+    if blocks is None:
+        yield from ((rows, slice(0, shape[3])) for rows in slabs(shape))
+        return
+    (down, across), is_listed = blocks.size, blocks.states.flatten(0, 1).amax(0).cpu() > 0
+    for rows in slabs(shape):
+        if listed := is_listed[rows.start // down : ceil_div(rows.stop, down)].any(0).nonzero().flatten().tolist():
+            yield rows, slice(listed[0] * across, (listed[-1] + 1) * across)
 
 
 def _dots(rows: Tensor, others: Tensor) -> Tensor:
@@ -99,17 +83,19 @@ def _gradients(upstream: Tensor, of_totals: Tensor | None, *arguments: Any) -> l
 
     with flex.with_autograd(), torch.no_grad():
         captured = [each.detach().requires_grad_(place in wanted) for place, each in enumerate(captured)]
-        trained, blocks = [captured[place] for place in wanted], _Blocks(lists, block_size, shape[3])
+        trained = [captured[place] for place in wanted]
+        blocks = Blocks(lists, block_size, shape[3]) if lists else None
         sums = [each.new_zeros(each.shape, dtype=torch.promote_types(each.dtype, torch.float32)) for each in trained]
         deltas = (upstream.float() * output.float()).sum(3) - (0 if of_totals is None else of_totals / math.log(2))
         whole = [torch.arange(extent, dtype=torch.int32, device=query.device) for extent in shape]
-        for rows in slabs(shape):
-            if not (program.score and (columns := blocks.keys_of(rows))):
-                continue
+        for rows, columns in _rectangles(shape, blocks):
+            if not program.score:
+                break
             index = *whole[:2], whole[2][rows], whole[3][columns]
             old = _dots(query[:, :, rows], key[:, :, columns]) * scale
             is_seen = old.new_ones((), dtype=torch.bool)
-            is_seen = blocks.shown(on_pairs(program.mask, index, old, is_seen) if program.mask else is_seen, *index[2:])
+            is_seen = on_pairs(program.mask, index, old, is_seen) if program.mask else is_seen
+            is_seen = is_shown(blocks.of_pairs(*index[2:]), is_seen) if blocks else is_seen
             with torch.enable_grad():
                 new = on_pairs(program.score, index, old, is_seen)
             if not new.requires_grad:

@@ -45,7 +45,7 @@ def _forward_shapes(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor,
 
 @torch.library.register_fake(BACKWARD)
 def _backward_shapes(upstream: torch.Tensor, of_totals: torch.Tensor | None, *arguments: Any) -> Any:
-    return tuple(fused.empty_rows(operand, operand.shape[3]) for operand in arguments[:3])
+    return fused.backward_shapes(upstream, *arguments)
 
 
 for _op in (FORWARD, BACKWARD):
@@ -110,12 +110,8 @@ def _forward(call: Call, query: Node, key: Node, value: Node, *options: Any) -> 
 
 @lowers(BACKWARD, meta=_backward_shapes)
 def _backward(call: Call, upstream: Node, of_totals: Node | None, *arguments: Any) -> list[Node]:
-    (query, key, value, output, softmax), graph = arguments[:5], call.graph
-    checked = _options(call, (query, key, value), arguments[5:])
-    fused.check_saved(upstream, query, value, output, softmax)
+    checked, graph = _options(call, arguments[:3], arguments[5:]), call.graph
     if of_totals:
-        require(of_totals.shape == query.shape[:3] and of_totals.dtype is float32)
+        require(of_totals.dtype is float32)
         of_totals = graph.map(Value.__mul__, float32, of_totals, graph.constant(math.log2(math.e), float32))
-    like, capabilities = [call.empty(result) for result in call.result], fused.proven(query, value, checked)
-    given = upstream, (query, key, value), output, softmax, checked, like, capabilities
-    return attention.gradients(*given, of_totals=of_totals)
+    return fused.add_backward(call, (upstream, *arguments[:5]), checked, of_totals)
