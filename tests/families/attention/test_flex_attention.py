@@ -295,7 +295,7 @@ def test_bad_input():
         flex_attention(*tensors, score).cpu()
     with pytest.raises(Exception, match="does not suit 2 batches and 4 heads"):
         flex_attention(*tensors, block_mask=create_block_mask(window, 3, None, 150, 150, device=NATIVE))
-    with pytest.raises(Exception, match="block_mask is on cpu"):
+    with pytest.raises(Exception, match="block_mask to be on the same device"):
         flex_attention(*tensors, block_mask=create_block_mask(window, None, None, 150, 150, device="cpu"))
     with pytest.raises(Exception, match="only CUDA has"):
         flex_attention(*tensors, kernel_options={"BACKEND": "FLASH"})

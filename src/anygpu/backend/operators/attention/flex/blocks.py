@@ -29,8 +29,6 @@ def checked_lists(arguments: flex.Arguments) -> list[Tensor]:
             f"a block_mask with lists of the shapes {[tuple(each.shape) for each in lists]} does not suit {batch} "
             f"batches and {heads} heads of {queries} queries; create it for these sizes"
         )
-    if lists[0].device != arguments.query.device:
-        raise ValueError(f"the block_mask is on {lists[0].device}, but the query is on {arguments.query.device}")
     return lists
 
 
