@@ -36,7 +36,7 @@ class _Stepper(Worker):
             loss = self.case.run()
             self.engine.synchronize()
             seconds.append(time.process_time() - start)
-            losses.append(loss.item())  # type: ignore[union-attr]
+            losses.append(loss.item())
         return losses[0], seconds
 
 
