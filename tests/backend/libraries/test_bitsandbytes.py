@@ -6,6 +6,7 @@ import io
 import pytest
 import torch
 from support import MINIMAL, NATIVE
+from torch.autograd import forward_ad
 
 pytestmark = pytest.mark.slow
 rare = pytest.mark.exhaustive
@@ -83,6 +84,17 @@ def test_a_four_bit_layer_and_its_gradient(bnb, kind, is_double, rows, depth, dt
     found = output_and_gradient(layer, x, device)
     for actual, expected in zip(found, output_and_gradient(copy.deepcopy(layer).to("cpu"), x, "cpu"), strict=True):
         assert_near(actual, expected, 1e-5 if dtype == torch.float32 else 1e-2)
+
+
+@rare
+def test_a_four_bit_layer_passes_tangents_on(bnb):
+    layer = bnb.nn.Linear4bit(128, 48, compute_dtype=torch.float32, quant_type="nf4").requires_grad_(False).to(NATIVE)
+    x, tangent = torch.randn(2, 1, 128)
+    with forward_ad.dual_level():
+        found = forward_ad.unpack_dual(layer(forward_ad.make_dual(x.to(NATIVE), tangent.to(NATIVE))))
+    layer.cpu()
+    assert_near(found.primal, layer(x), 1e-5)
+    assert_near(found.tangent, layer(tangent) - layer.bias, 1e-5)
 
 
 @rare

@@ -103,6 +103,22 @@ def test_float8_activations(ao, scales, compiles):
     assert_near(found, ours.cpu()(x))
 
 
+@rare
+def test_a_slice_that_ends_within_a_block_gets_torchaos_error(ao):
+    ours, _ = layers(ao, CONFIGS["int8 in groups"](ao))
+    with pytest.raises(AssertionError, match="divisible by block_size"):
+        torch.nn.functional.linear(torch.randn(1, 48).bfloat16().to(NATIVE), ours[0].weight[:, :48])
+
+
+@rare
+def test_gradients_pass_through_weights_from_inference_mode(ao):
+    with torch.inference_mode():
+        ours, theirs = layers(ao, CONFIGS["float8"](ao), dtype=torch.float32)
+        ao.quantize_(theirs, CONFIGS["float8"](ao))
+    x = torch.randn(128, requires_grad=True)
+    assert_near(*(torch.autograd.grad(y.sum(), x)[0] for y in (ours(x.to(NATIVE)), theirs(x))), 1e-5)
+
+
 def test_a_format_that_is_not_served_is_named(ao):
     with pytest.raises(Exception, match="mslk"):
         layers(ao, ao.Int4WeightOnlyConfig(group_size=32, int4_packing_format="preshuffled"))

@@ -73,7 +73,9 @@ def _parts(weight: Any) -> list[Tensor] | None:
     numbers, scales, zeros = weight.qdata, weight.scale, getattr(weight, "zero_point", None)
     if getattr(weight, "act_pre_scale", None) is not None or not numbers.ndim == scales.ndim == 2:
         return None
-    if not numbers.numel() or numbers.size(0) % scales.size(0) or numbers.size(1) % scales.size(1):
+    # A slice may end within a block.
+    covered = tuple(count * length for count, length in zip(scales.shape, weight.block_size, strict=False))
+    if not numbers.numel() or covered != numbers.shape:
         return None
     # torchao's own product takes whole rows of int8 for symmetric.
     is_symmetric = kind == "Int8Tensor" and scales.size(1) == 1
@@ -87,6 +89,9 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
         return None
     x = input.to(torch.get_autocast_dtype(NAME)) if torch.is_autocast_enabled(NAME) else input
     is_trained = (x.requires_grad or (bias is not None and bias.requires_grad)) and torch.is_grad_enabled()
+    if is_trained and any(part.is_inference() for part in parts):
+        # Autograd cannot save those.
+        return None
     return (_record if is_trained else _linear_by_blocks)(x, bias, parts)
 
 

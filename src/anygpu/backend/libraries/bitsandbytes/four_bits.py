@@ -19,6 +19,7 @@ from anygpu.backend.libraries.bitsandbytes import blocks
 from anygpu.backend.libraries.bitsandbytes.gradients import FUNCTIONS, needs_only_input_gradient, operator
 from anygpu.backend.operators.matmul.quantised import linear_by
 from anygpu.backend.patches.registry import IMPORT, wrap
+from anygpu.backend.private import dispatcher
 
 #: With double quantisation the scales are codes too, in blocks of this size.
 _NESTED_SIZE = 256
@@ -60,8 +61,7 @@ def _quantize_4bit(x: Tensor, values: Tensor, codes: Tensor, size: int, storage:
 _dequantize_4bit = fused(_weights)
 
 
-@fused
-def _linear_4bit(
+def _product_4bit(
     x: Tensor,
     packed: Tensor,
     shape: list[int],
@@ -83,6 +83,14 @@ def _linear_4bit(
     return linear_by(x, weights, bias)
 
 
+_linear_4bit = fused(_product_4bit)
+
+
+def _linear(*arguments: Any) -> Tensor:
+    """Forward-mode AD sees only separate operators, and would silently drop the tangent of a fused one."""
+    return (_product_4bit if dispatcher.is_transformed() else _linear_4bit)(*arguments)
+
+
 def quantize(x: Tensor, size: int, kind: str, storage: torch.dtype) -> tuple[Tensor, Tensor]:
     return _quantize_4bit(x, *_sorted_table(kind, x.device), size, storage)
 
@@ -92,11 +100,11 @@ def dequantize(packed: Tensor, scales: Tensor, size: int, kind: str, shape: list
 
 
 def linear(x: Tensor, packed: Tensor, shape: list[int], scales: Tensor, size: int, kind: str, *rest: Any) -> Tensor:
-    return _linear_4bit(x, packed, shape, scales, size, _table(kind, packed.device), *rest)
+    return _linear(x, packed, shape, scales, size, _table(kind, packed.device), *rest)
 
 
 def linear_by_table(x: Tensor, packed: Tensor, shape: list[int], scales: Tensor, table: Tensor, size: int) -> Tensor:
-    return _linear_4bit(x, packed, shape, scales, size, table)
+    return _linear(x, packed, shape, scales, size, table)
 
 
 @operator
