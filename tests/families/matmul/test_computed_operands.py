@@ -160,6 +160,25 @@ def test_an_index_beyond_its_table_is_still_reported():
 
 
 @exhaustive
+@pytest.mark.parametrize("cut", [lambda weights: weights[:264] * 2, lambda weights: (weights * 2)[:264]])
+def test_an_index_beyond_its_table_is_reported_from_rows_that_the_product_omits(cut):
+    codes = torch.cat([random_bytes(264, 256) & 15, random_bytes(264, 256)]).to(NATIVE)
+    x, table = torch.randn(1, 256).to(NATIVE), torch.randn(16).to(NATIVE)
+    with pytest.raises(IndexError):
+        (x @ cut(table[codes.long()]).T).cpu()
+
+
+@exhaustive
+@pytest.mark.parametrize("device", [NATIVE, MINIMAL])
+def test_a_product_may_update_the_scales_that_it_reads(device):
+    def updated(x, codes, scales):
+        return scales.addmm_(codes.float() * scales, x)
+
+    given = torch.randn(256, 1), random_bytes(264, 256), torch.randn(264, 1)
+    assert_close_sums(updated(*(each.to(device) for each in given)).cpu(), updated(*given))
+
+
+@exhaustive
 def test_compiled_training_keeps_the_packed_weights():
     rows, depth, parts = 512, 512, parts_of(by_table, 512, 512)
     x, upstream = torch.randn(2, 12, depth)

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import operator
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
@@ -305,11 +306,27 @@ def _parts(window: Sequence[Entry], held: set[Place], start: int, stop: int, unp
     return [part for first, last in itertools.pairwise(cuts) for part in _parts(window, held, first, last, unpacks)]
 
 
+def _distinct_elements(given: Given) -> int:
+    return math.prod(size for size, stride in zip(given.shape, given.strides, strict=True) if stride)
+
+
+def _hiding_faults(head: Sequence[Entry]) -> set[Place]:
+    """Results that follow from an operator which may report a fault, and that no operator takes whole."""
+    sizes: dict[Place, int] = {}
+    taken_whole: set[Place] = set()
+    for step, values in head:
+        taken = [(values[given.at], given) for given in step.taken if values[given.at] in sizes]
+        taken_whole.update(place for place, given in taken if _distinct_elements(given) >= sizes[place])
+        if taken or step.reports_faults:
+            sizes.update((values[given.at], _distinct_elements(given)) for given in step.made)
+    return sizes.keys() - taken_whole
+
+
 def unpacking_parts(head: Sequence[Entry], needed: set[Place]) -> list[Part]:
     """Fuses the operators from packed weights to their product. Results that none of them reads are stored too."""
     read = {values[given.at] for step, values in head for given in step.taken}
     unread = {values[at] for step, values in head for at in step.results} - read
-    return _parts(head, needed | unread, 0, len(head), unpacks=True)
+    return _parts(head, needed | unread | _hiding_faults(head), 0, len(head), unpacks=True)
 
 
 def parts(window: Sequence[Entry]) -> list[Part]:
