@@ -65,7 +65,8 @@ def test_importing_and_using_anygpu_imports_no_optional_library(report):
     patched = {patch.after.partition(".")[0] for patch in PATCHES if patch.after}
     optional = (named | patched | {"sentence_transformers", "sklearn", "torchvision"}) - {"anygpu", "torch"}
     assert {"keras", "transformers", "triton"} <= optional and "anygpu" in report["packages"]
-    assert optional.isdisjoint(report["packages"])
+    # The alias loads PyTorch's compiler, which imports Triton by itself.
+    assert optional.intersection(report["packages"]) <= {"triton"} and "triton" not in report["imported"]
 
 
 def test_a_process_changes_as_the_list_says_and_not_for_the_cpu(report):

@@ -73,7 +73,7 @@ if __name__ == "__main__":
 
     report["CPU"] = watch(work_on_the_cpu)
     report["FIRST_USE"] = watch(lambda: torch.ones(1).to("anygpu").cpu())
-    report["imported"] = sorted(sys.modules.keys() & {"torch._dynamo", "clang"})
+    report["imported"] = sorted(sys.modules.keys() & {"torch._dynamo", "clang", "triton"})
     report["ALIAS"] = watch(anygpu.alias_cuda)
     (-torch.ones(1).cuda()).cpu()
     report["packages"] = sorted({name.partition(".")[0] for name in sys.modules})
