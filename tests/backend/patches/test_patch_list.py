@@ -65,7 +65,7 @@ def test_importing_and_using_anygpu_imports_no_optional_library(report):
     patched = {patch.after.partition(".")[0] for patch in PATCHES if patch.after}
     optional = (named | patched | {"sentence_transformers", "sklearn", "torchvision"}) - {"anygpu", "torch"}
     assert {"keras", "transformers", "triton"} <= optional and "anygpu" in report["packages"]
-    # The alias loads PyTorch's compiler, which imports Triton by itself.
+    # PyTorch's meta kernels load its compiler, which imports Triton by itself.
     assert optional.intersection(report["packages"]) <= {"triton"} and "triton" not in report["imported"]
 
 
