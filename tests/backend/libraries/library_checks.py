@@ -3,6 +3,7 @@ lines that a CUDA user writes, and with each library's own device setting.
 """
 
 import copy
+import importlib
 
 import accelerate
 import diffusers
@@ -67,6 +68,9 @@ def test_no_library_has_renamed_what_we_patch():
     from anygpu.backend.patches.registry import IMPORT, PATCHES, applied
 
     assert transformers.Trainer and pytest.importorskip("kernels").kernelize
+    for module in {patch.after for patch in PATCHES if patch.after and "*" not in patch.after}:
+        if not module.startswith(("torch.", "triton.")):
+            importlib.import_module(module)
     waiting = {patch.path for patch in PATCHES if patch.when is IMPORT and patch not in applied}
     assert not {path for path in waiting if not path.startswith(("torch.", "triton."))}
 
