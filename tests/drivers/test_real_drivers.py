@@ -62,8 +62,12 @@ def test_training_follows_the_cpu_with_nothing_turned_off(kind, compiled):
 
 @pytest.mark.parametrize(
     ("kind", "compiled", "dtype"),
-    [(Transformer, True, torch.bfloat16), (Cnn, False, torch.float16)],
-    ids=["bf16", "f16"],
+    [
+        pytest.param(Cnn, False, torch.float16, id="Cnn-eager-f16"),
+        pytest.param(Cnn, True, torch.bfloat16, id="Cnn-compiled-bf16"),
+        pytest.param(Transformer, False, torch.bfloat16, id="Transformer-eager-bf16"),
+        pytest.param(Transformer, True, torch.bfloat16, id="Transformer-compiled-bf16"),
+    ],
 )
 def test_autocast_follows_the_cpus_float32(kind, compiled, dtype):
     found = losses(kind, NATIVE, compiled=compiled, autocast=dtype)
