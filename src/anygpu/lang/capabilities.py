@@ -33,7 +33,7 @@ class Capabilities:
     vector_bytes: int = 16
     #: Whether a CPU multiplies pairs of bfloat16 numbers as fast as single float32 ones.
     bfloat16_dots: bool = False
-    #: Whether a CPU has AVX2's permutes of bytes, and its compiler takes them as assembly.
+    #: Whether a CPU has AVX2's permutes of bytes and so F16C's conversions, and its compiler takes them as assembly.
     byte_permutes: bool = False
     #: Whether a GPU's work-item has only about 128 registers of 32 bits, and not about 256.
     few_registers: bool = False

@@ -188,3 +188,12 @@ def test_any_shape_strides_and_dtypes(data, shape, dtypes, name, device):
     )
     torch.testing.assert_close(actual.cpu(), expected, rtol=0, atol=0)
     assert actual.is_contiguous() == expected.is_contiguous()
+
+
+@pytest.mark.parametrize("step", [1, 37], ids=["vectors", "single numbers"])
+def test_every_float16_and_every_tie_converts_as_on_the_cpu(step):
+    halves = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.float16)
+    ties = (halves[1:].float() + halves[:-1].float()) / 2
+    for x, dtype in ((halves, torch.float32), (ties, torch.float16)):
+        found = x.to(NATIVE)[::step].to(dtype).cpu()
+        torch.testing.assert_close(found, x[::step].to(dtype), rtol=0, atol=0, equal_nan=True)

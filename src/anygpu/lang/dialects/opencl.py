@@ -30,6 +30,16 @@ def _suffix(width: int) -> str:
     return str(width) if width > 1 else ""
 
 
+def _by_f16c(narrows: bool, result: str, value: str, width: int) -> str:
+    """A vector register takes nothing shorter than a word."""
+    assembly = f'__asm__("{"vcvtps2ph $0," if narrows else "vcvtph2ps"} %1, %0" : "=x"({{}}) : "x"({{}}));'.format
+    if width > 1:
+        return assembly(result, value)
+    if narrows:
+        return f"{{ uint word; {assembly('word', value)} {result} = (ushort)word; }}"
+    return assembly(result, f"(uint){value}")
+
+
 def _tail_padding(parameters: Sequence[ir.Symbol]) -> int:
     end = 0
     for parameter in parameters:
@@ -131,9 +141,16 @@ class OpenCL(Printer):
     def _unrolling(self, count: int) -> str:
         return f"#pragma unroll {count or ''}".rstrip()
 
+    def _has_f16c(self, value: ir.Symbol) -> bool:
+        """Every CPU with AVX2 converts float16 in one instruction. PoCL's library takes several times as long."""
+        return value.width in (1, 8) and self._capabilities.byte_permutes
+
     def _statement(self, statement: ir.Statement) -> Iterator[str]:
         text = self._text
         match statement:
+            case ir.Let(result, "float_to_half" | "half_to_float" as operation, (value,)) if self._has_f16c(value):
+                yield f"{self._declare(result)};"
+                yield _by_f16c(operation == "float_to_half", text(result), text(value), value.width)
             case ir.Let(result, "float_to_half", (value,)):
                 yield f"{self._declare(result)};"
                 yield f"vstore_half{_suffix(value.width)}_rte({text(value)}, 0, (__private half *)&{text(result)});"
