@@ -23,7 +23,6 @@ from anygpu.runtime.device import Device
 from anygpu.runtime.examiner import CannotStart, Fault
 from anygpu.runtime.failures import kernels_digest
 
-_CACHE = failures.CACHE
 #: For one known answer, whose kernels may all have to be compiled.
 PATIENCE_SECONDS = 300
 SLOWER = "take a slower path"
@@ -103,7 +102,7 @@ def warn(chip: str, failed: Mapping[str, Verdict], cost: str = SLOWER) -> None:
         "; ".join(f"the test of {name} {verdict.fault}" for name, verdict in failed.items()),
         cost,
         ", ".join(sorted({path for verdict in failed.values() for path in verdict.remedy})),
-        cache.directory() / _CACHE,
+        cache.directory() / failures.CACHE,
     )
 
 
@@ -120,14 +119,14 @@ class Prover:
         return repr([kernels_digest(), capabilities.identity, instructions, off, name])
 
     def stored(self, name: str, capabilities: Capabilities) -> Verdict | None:
-        if not (entry := cache.read(_CACHE, self._key(name, capabilities))):
+        if not (entry := cache.read(failures.CACHE, self._key(name, capabilities))):
             return None
         fault, remedy = json.loads(entry)
         return Verdict(fault, frozenset(remedy))
 
     def _store(self, name: str, capabilities: Capabilities, verdict: Verdict) -> Verdict:
         entry = json.dumps([verdict.fault, sorted(verdict.remedy)])
-        cache.write(_CACHE, self._key(name, capabilities), entry.encode())
+        cache.write(failures.CACHE, self._key(name, capabilities), entry.encode())
         return verdict
 
     def judge(self, name: str, answer: KnownAnswer, capabilities: Capabilities) -> Verdict:
